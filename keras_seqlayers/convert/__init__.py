@@ -1,0 +1,1 @@
+"""From a TensorFlow file to a Keras model."""

@@ -1,0 +1,1 @@
+"""What an imported model needs in order to load. Nothing here imports TensorFlow."""

@@ -1,8 +1,13 @@
 """The graph that readers produce, passes rewrite and the builder turns into a model."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+import numpy as np
+
+Shape = tuple[int | None, ...] | None
 
 
 class Ref(NamedTuple):
@@ -32,6 +37,13 @@ class Node:
     controls: list[str] = field(default_factory=list)
     # For a Const that the file shows to be a variable: whether it trains. Otherwise None.
     trainable: bool | None = None
+    # One for each output if the file records them, else empty.
+    shapes: list[Shape] = field(default_factory=list)
+
+    def functions(self) -> list["Graph"]:
+        """The bodies and branches among the attributes."""
+        values = (v for a in self.attrs.values() for v in (a if isinstance(a, list) else [a]))
+        return [value for value in values if isinstance(value, Graph)]
 
 
 @dataclass
@@ -41,18 +53,121 @@ class Graph:
     nodes: dict[str, Node] = field(default_factory=dict)
     inputs: list[Ref] = field(default_factory=list)
     outputs: list[Ref] = field(default_factory=list)
+    # The file's name for each input or output that had to move to a node of its own.
+    labels: dict[Ref, str] = field(default_factory=dict)
+    # In a function as read: the node that stands for what a call runs besides its outputs.
+    effects: str | None = None
 
-    def upstream(self, refs: Iterable[Ref]) -> list[Node]:
+    def label(self, ref: Ref) -> str:
+        """The name under which users know a tensor."""
+        return self.labels.get(ref, str(ref))
+
+    def dtype(self, ref: Ref) -> str:
+        return self.nodes[ref.node].dtypes[ref.port]
+
+    def upstream(self, refs: Iterable[Ref], *, controls: bool = False) -> list[Node]:
         """The nodes that `refs` depend on, each after its inputs, back edges of loops aside."""
         ordered: list[Node] = []
         seen: set[str] = set()
         stack = [(ref.node, False) for ref in reversed(list(refs))]
         while stack:
             name, finished = stack.pop()
+            node = self.nodes[name]
             if finished:
-                ordered.append(self.nodes[name])
+                ordered.append(node)
             elif name not in seen:
                 seen.add(name)
                 stack.append((name, True))
-                stack.extend((ref.node, False) for ref in reversed(self.nodes[name].inputs))
+                if controls:
+                    stack.extend((control, False) for control in node.controls)
+                stack.extend((ref.node, False) for ref in reversed(node.inputs))
         return ordered
+
+    def predecessors(self, node: Node) -> list[str]:
+        """The nodes that must run before `node` first does."""
+        names = [ref.node for ref in node.inputs]
+        if node.op == "Merge":
+            names = [name for name in names if self.nodes[name].op != "NextIteration"]
+        return names + node.controls
+
+    def in_order(self) -> list[Node]:
+        """Every node after its predecessors. Nodes on or behind a cycle are left out."""
+        waiting, followers = {}, defaultdict(list)
+        for node in self.nodes.values():
+            names = self.predecessors(node)
+            waiting[node.name] = len(names)
+            for name in names:
+                followers[name].append(node)
+        ordered = [node for node in self.nodes.values() if not waiting[node.name]]
+        for node in ordered:
+            for follower in followers[node.name]:
+                waiting[follower.name] -= 1
+                if not waiting[follower.name]:
+                    ordered.append(follower)
+        return ordered
+
+    def consumers(self) -> dict[str, list[Node]]:
+        """For each node's name, the nodes that take one of its outputs."""
+        found: dict[str, list[Node]] = defaultdict(list)
+        for node in self.nodes.values():
+            for name in dict.fromkeys(ref.node for ref in node.inputs):
+                found[name].append(node)
+        return found
+
+    def scopes(self) -> Iterator["Graph"]:
+        """This graph, then the functions within it, at any depth."""
+        yield self
+        for node in list(self.nodes.values()):
+            for function in node.functions():
+                yield from function.scopes()
+
+    def add(self, node: Node) -> Ref:
+        """Adds a node, under another name if its own is taken, and returns its first output."""
+        while node.name in self.nodes:
+            node.name += f"_{len(self.nodes)}"
+        self.nodes[node.name] = node
+        return Ref(node.name)
+
+    def rewire(self, replacements: Mapping[Ref, Ref]) -> None:
+        """Makes every consumer of a key, the graph's outputs included, take its value instead."""
+        for node in self.nodes.values():
+            node.inputs = [replacements.get(ref, ref) for ref in node.inputs]
+        self.outputs = [replacements.get(ref, ref) for ref in self.outputs]
+
+    def prune(self) -> None:
+        """Drops the nodes that no output needs. Inputs stay."""
+        needed = {node.name for node in self.upstream(self.inputs + self.outputs, controls=True)}
+        self.nodes = {name: node for name, node in self.nodes.items() if name in needed}
+
+    def copy(self) -> "Graph":
+        """A graph that can be rewritten without changing this one. Arrays are shared."""
+        nodes = {
+            name: replace(
+                node,
+                inputs=list(node.inputs),
+                attrs={key: _copy_attr(value) for key, value in node.attrs.items()},
+                dtypes=list(node.dtypes),
+                controls=list(node.controls),
+            )
+            for name, node in self.nodes.items()
+        }
+        return Graph(nodes, list(self.inputs), list(self.outputs), dict(self.labels), self.effects)
+
+
+def _copy_attr(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_copy_attr(item) for item in value]
+    return value.copy() if isinstance(value, Graph) else value
+
+
+def const_node(name: str, value: np.ndarray, trainable: bool | None = None) -> Node:
+    dtype = "string" if value.dtype == object else value.dtype.name
+    return Node(name, "Const", [], {"dtype": dtype, "value": value}, [dtype], trainable=trainable)
+
+
+def placeholder_node(name: str, dtype: str, shape: Shape) -> Node:
+    return Node(name, "Placeholder", [], {"dtype": dtype, "shape": shape}, [dtype])
+
+
+def identity_node(name: str, source: Ref, dtype: str, controls: Iterable[str] = ()) -> Node:
+    return Node(name, "Identity", [source], {"T": dtype}, [dtype], list(controls))

@@ -1,0 +1,1 @@
+"""File to graph. Readers parse; they never run what a file holds."""

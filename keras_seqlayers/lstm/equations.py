@@ -1,0 +1,100 @@
+"""One LSTM step and its derivative. Any leading axes work, so a whole sequence does too."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+from keras import ops
+
+Tensor: TypeAlias = Any
+
+
+class State(NamedTuple):
+    h: Tensor
+    c: Tensor
+
+
+class Gates(NamedTuple):
+    """The seven outputs of TensorFlow's op, in its order."""
+
+    i: Tensor
+    cs: Tensor
+    f: Tensor
+    o: Tensor
+    ci: Tensor
+    co: Tensor
+    h: Tensor
+
+
+class Cell(NamedTuple):
+    """All that a step needs besides its input and state.
+
+    The two kernels have the dtype of the products. The rest has the dtype of the state, which
+    under mixed precision is wider.
+    """
+
+    kernel: Tensor
+    recurrent_kernel: Tensor
+    bias: Tensor  # includes the forget bias
+    peephole: Tensor | None = None
+    recurrent_keep: Tensor | None = None  # the (batch, units) factors of recurrent dropout
+    clip: float | None = None
+
+
+def product(cell: Cell, left: Tensor, right: Tensor) -> Tensor:
+    """A matrix product in the kernels' precision, returned in the state's."""
+    narrow = cell.kernel.dtype
+    return ops.cast(ops.matmul(ops.cast(left, narrow), ops.cast(right, narrow)), cell.bias.dtype)
+
+
+def dropped(cell: Cell, h: Tensor) -> Tensor:
+    return h if cell.recurrent_keep is None else h * cell.recurrent_keep
+
+
+def step(cell: Cell, z: Tensor, c: Tensor) -> Gates:
+    """The gates for pre-activations `z` and the previous cell state `c`."""
+    z_i, z_f, z_c, z_o = ops.split(z, 4, axis=-1)
+    if cell.peephole is not None:
+        z_i, z_f = z_i + cell.peephole[0] * c, z_f + cell.peephole[1] * c
+    i, f, ci = ops.sigmoid(z_i), ops.sigmoid(z_f), ops.tanh(z_c)
+    cs = i * ci + f * c
+    if cell.clip is not None:
+        cs = ops.clip(cs, -cell.clip, cell.clip)
+    if cell.peephole is not None:
+        z_o = z_o + cell.peephole[2] * cs
+    o, co = ops.sigmoid(z_o), ops.tanh(cs)
+    return Gates(i, cs, f, o, ci, co, o * co)
+
+
+def step_gradient(cell: Cell, gates: Gates, c: Tensor, upstream: State) -> tuple[Tensor, Tensor]:
+    """The gradients of a step's `z` and previous `c`, from those of its `h` and `cs`."""
+    i, cs, f, o, ci, co, _ = gates
+    dz_o = upstream.h * co * o * (1 - o)
+    dcs = upstream.c + upstream.h * o * (1 - co * co)
+    if cell.peephole is not None:
+        dcs = dcs + dz_o * cell.peephole[2]
+    if cell.clip is not None:
+        dcs = ops.where(ops.abs(cs) < cell.clip, dcs, 0)
+    dz_i, dz_f, dz_c = dcs * ci * i * (1 - i), dcs * c * f * (1 - f), dcs * i * (1 - ci * ci)
+    dc = dcs * f
+    if cell.peephole is not None:
+        dc = dc + dz_i * cell.peephole[0] + dz_f * cell.peephole[1]
+    return ops.concatenate([dz_i, dz_f, dz_c, dz_o], axis=-1), dc
+
+
+def weight_gradients(cell: Cell, x: Tensor, before: State, cs: Tensor, dz: Tensor) -> list[Tensor]:
+    """The gradients of the kernels, bias and peephole over a sequence, each in one reduction."""
+    x, h, c, cs, dz = (
+        ops.reshape(value, (-1, value.shape[-1]))
+        for value in (x, dropped(cell, before.h), before.c, cs, dz)
+    )
+    gradients = [product(cell, ops.transpose(rows), dz) for rows in (x, h)]
+    gradients.append(ops.sum(dz, axis=0))
+    if cell.peephole is not None:
+        dz_i, dz_f, _, dz_o = ops.split(dz, 4, axis=-1)
+        terms = (dz_i * c, dz_f * c, dz_o * cs)
+        gradients.append(ops.stack([ops.sum(term, axis=0) for term in terms]))
+    return gradients
+
+
+def select(real: Tensor | None, value: Tensor, otherwise: Tensor = 0) -> Tensor:
+    """`value` at real steps. A selection rather than a product, since padding may be NaN."""
+    return value if real is None else ops.where(real, value, otherwise)

@@ -1,0 +1,66 @@
+"""A loop over time that exports with an unknown length, or refuses to."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+
+def scan_states(
+    advance: Callable[[Any, Any], Any], initial: Any, sequences: Any, *, reverse: bool = False
+) -> Any:
+    """Every state that `advance(state, step)` passes through, stacked along a new first axis.
+
+    `initial` and `sequences` are nests of tensors, the latter time-major, with None allowed.
+    There is one state more than there are steps: the initial one is first, or last in reverse.
+    """
+    if keras.backend.backend() == "tensorflow":
+        return _fill_buffers(advance, initial, sequences, reverse)
+    if keras.backend.backend() == "torch":
+        _refuse_tracing()
+    ends = tree.map_structure(lambda state: state[None], initial)
+    present = [sequence for sequence in tree.flatten(sequences) if sequence is not None]
+    if present[0].shape[0] == 0:
+        return ends
+
+    def body(state: Any, values: list[Any]) -> tuple[Any, Any]:
+        remaining = iter(values)
+        step = tree.map_structure(lambda s: None if s is None else next(remaining), sequences)
+        state = advance(state, step)
+        return state, state
+
+    _, states = ops.scan(body, initial, present, reverse=reverse)
+    parts = (states, ends) if reverse else (ends, states)
+    return tree.map_structure(lambda *pair: ops.concatenate(pair), *parts)
+
+
+def _fill_buffers(advance: Callable[..., Any], initial: Any, sequences: Any, reverse: bool) -> Any:
+    # On TensorFlow, `ops.scan` uses tensor lists in a way that neither ONNX nor LiteRT accepts.
+    steps = ops.shape(next(s for s in tree.flatten(sequences) if s is not None))[0]
+
+    def body(count: Any, state: Any, buffers: Any) -> tuple[Any, Any, Any]:
+        t = steps - 1 - count if reverse else count
+        step = tree.map_structure(lambda s: None if s is None else s[t], sequences)
+        state = advance(state, step)
+        row = ops.reshape(t if reverse else t + 1, (1, 1))
+        buffers = tree.map_structure(
+            lambda buffer, value: ops.scatter_update(buffer, row, value[None]), buffers, state
+        )
+        return count + 1, state, buffers
+
+    buffers = tree.map_structure(
+        lambda state: ops.broadcast_to(state[None], (steps + 1, *ops.shape(state))), initial
+    )
+    return ops.while_loop(lambda count, *_: count < steps, body, (0, initial, buffers))[2]
+
+
+def _refuse_tracing() -> None:
+    import torch
+
+    if torch.jit.is_tracing():
+        raise ValueError(
+            "TorchScript tracing, which Keras uses to export ONNX with unknown sizes from Torch, "
+            "would freeze the sequence length. Save the model as `.keras` and export it with "
+            "KERAS_BACKEND=tensorflow, or pass an `input_signature` with no unknown size."
+        )

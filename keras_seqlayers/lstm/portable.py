@@ -1,0 +1,100 @@
+"""The recurrence in `keras.ops`: the definition that every accelerator is tested against.
+
+The loops carry only states. Whatever else is needed, be it the seven outputs or the weights'
+gradients, comes from applying the equations once to the whole sequence of states.
+"""
+
+from collections.abc import Callable, Sequence
+
+import keras
+from keras import ops
+
+from keras_seqlayers.lstm import equations
+from keras_seqlayers.lstm.arguments import Arguments
+from keras_seqlayers.lstm.equations import Cell, Gates, State, Tensor, dropped, product, select
+from keras_seqlayers.lstm.loop import scan_states
+
+
+def run(cell: Cell, x: Tensor, real: Tensor | None, state: State) -> tuple[Tensor, State]:
+    """The `h` of each step and the final state, for time-major `x` and a (time, batch, 1) mask."""
+    states = _states(cell, select(real, x), real, state)
+    return select(real, states.h[1:]), State(states.h[-1], states.c[-1])
+
+
+def run_with_gates(cell: Cell, x: Tensor, real: Tensor | None, state: State) -> tuple[Gates, State]:
+    """As `run`, with all seven outputs of each step."""
+    x = select(real, x)
+    states = _states(cell, x, real, state)
+    gates = _gates(cell, _project(cell, x), State(states.h[:-1], states.c[:-1]))
+    return Gates(*(select(real, gate) for gate in gates)), State(states.h[-1], states.c[-1])
+
+
+def _project(cell: Cell, x: Tensor) -> Tensor:
+    return product(cell, x, cell.kernel) + cell.bias
+
+
+def _gates(cell: Cell, projected: Tensor, state: State) -> Gates:
+    z = projected + product(cell, dropped(cell, state.h), cell.recurrent_kernel)
+    return equations.step(cell, z, state.c)
+
+
+def _states(cell: Cell, x: Tensor, real: Tensor | None, state: State) -> State:
+    """The initial state and the one after each step."""
+    arguments = Arguments(cell, x, real, state)
+    return _with_gradient(arguments, arguments.tensors)
+
+
+def _with_gradient(
+    arguments: Arguments, tensors: Sequence[Tensor], known: State | None = None
+) -> State:
+    """Compute the states, unless they are `known`, and give them the hand-written gradient."""
+
+    @ops.custom_gradient
+    def recurrence(*tensors: Tensor) -> tuple[Tensor, Callable[..., tuple[Tensor, ...]]]:
+        states = known or _forward(*arguments.unpack(tensors))
+
+        def gradient(*received: Tensor, upstream: Tensor = None) -> tuple[Tensor, ...]:
+            # Torch hands the arguments back, with `upstream` by keyword.
+            inputs, upstream = (tensors, received[0]) if upstream is None else (received, upstream)
+            # A tape has not recorded how `states` came about, so a gradient of this gradient
+            # would silently miss that part. JAX has no tape.
+            taped = keras.backend.backend() != "jax"
+            visited = _with_gradient(arguments, inputs, states) if taped else states
+            upstream = State(*ops.unstack(ops.convert_to_tensor(upstream)))
+            gradients = _backward(*arguments.unpack(inputs), visited, upstream)
+            return arguments.pack_gradients(*gradients)
+
+        return ops.stack(states), gradient  # Torch allows one output
+
+    return State(*ops.unstack(recurrence(*tensors)))
+
+
+def _forward(cell: Cell, x: Tensor, real: Tensor | None, initial: State) -> State:
+    def advance(state: State, step: tuple[Tensor, Tensor | None]) -> State:
+        projected, real = step
+        gates = _gates(cell, projected, state)
+        return State(select(real, gates.h, state.h), select(real, gates.cs, state.c))
+
+    return scan_states(advance, initial, (_project(cell, x), real))
+
+
+def _backward(
+    cell: Cell, x: Tensor, real: Tensor | None, _: State, states: State, upstream: State
+) -> tuple[list[Tensor], Tensor, State]:
+    before = State(states.h[:-1], states.c[:-1])
+    gates = _gates(cell, _project(cell, x), before)
+    transposed = ops.transpose(cell.recurrent_kernel)
+
+    def retreat(later: State, step: tuple[Gates, Tensor, Tensor | None, State]) -> State:
+        gates, c, real, direct = step
+        dz, dc = equations.step_gradient(cell, gates, c, later)
+        dh = dropped(cell, product(cell, dz, transposed))
+        return State(select(real, dh, later.h) + direct.h, select(real, dc, later.c) + direct.c)
+
+    steps = (gates, before.c, real, State(upstream.h[:-1], upstream.c[:-1]))
+    total = scan_states(retreat, State(upstream.h[-1], upstream.c[-1]), steps, reverse=True)
+    dz, _ = equations.step_gradient(cell, gates, before.c, State(total.h[1:], total.c[1:]))
+    dz = select(real, dz)
+    dx = product(cell, dz, ops.transpose(cell.kernel))
+    weights = equations.weight_gradients(cell, x, before, gates.cs, dz)
+    return weights, dx, State(total.h[0], total.c[0])

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+from keras import ops
+
+from tests.lstm.reference import (
+    GATES,
+    assert_close,
+    call_with_weights,
+    compiled,
+    finite_differences,
+    gradients,
+    normal,
+    numpy_lstm,
+    random_layer,
+)
+
+MASK = np.array([[1, 1, 1, 1], [0, 1, 0, 1], [1, 1, 0, 0], [0, 0, 0, 0]], bool)
+CLIP = 0.7
+
+
+def problem(outputs, *, masked, peephole):
+    """A scalar function of the input, state and weights: through the layer, and in float64."""
+    rng = np.random.default_rng(0)
+    clip, gates = CLIP if peephole else None, outputs != ("h",)
+    layer = random_layer(
+        rng, (4, 4, 2), use_peephole=peephole, cell_clip=clip, return_gates=gates, return_state=True
+    )
+    arrays = [normal(rng, 4, 4, 2), normal(rng, 4, 3), normal(rng, 4, 3), *layer.get_weights()]
+    mask = MASK if masked else np.ones_like(MASK)
+    factors = [normal(rng, 4, 4, 3) for _ in outputs] + [normal(rng, 4, 3) for _ in "hc"]
+
+    def through_layer(x, h, c, *weights):
+        y, h, c = call_with_weights(
+            layer, weights, x, initial_state=[h, c], mask=mask if masked else None
+        )
+        values = [y[name] for name in outputs] if gates else [y]
+        return sum(map(ops.sum, map(ops.multiply, [*values, h, c], factors)))
+
+    def in_float64(x, h, c, *weights):
+        y, h, c = numpy_lstm(x, mask, h, c, *weights, clip=clip or np.inf)
+        assert not clip or 0 < np.sum(abs(y["cs"]) == clip) < 3 * mask.sum()
+        return sum(map(np.vdot, [*(y[name] for name in outputs), h, c], factors))
+
+    return through_layer, in_float64, arrays
+
+
+@pytest.mark.parametrize("mode", [lambda function: function, compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize("outputs", [("h",), GATES], ids=["h", "seven"])
+@pytest.mark.parametrize(("masked", "peephole"), [(False, False), (True, False), (True, True)])
+def test_gradients_are_true_derivatives(outputs, masked, peephole, mode):
+    through_layer, in_float64, arrays = problem(outputs, masked=masked, peephole=peephole)
+    actual = mode(lambda *tensors: gradients(through_layer, tensors))(*arrays)
+    assert_close(actual, finite_differences(in_float64, arrays), 2e-5)
+
+
+@pytest.mark.parametrize("mode", [lambda function: function, compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize("outputs", [("h",), GATES], ids=["h", "seven"])
+@pytest.mark.parametrize("peephole", [False, True])
+def test_a_gradient_of_a_gradient_is_right_or_raises(outputs, peephole, mode):
+    through_layer, in_float64, arrays = problem(outputs, masked=True, peephole=peephole)
+    direction = normal(np.random.default_rng(1), *arrays[0].shape)
+
+    def slope(*tensors):
+        first = gradients(through_layer, tensors, differentiable=True)
+        return ops.sum(ops.multiply(first[0], direction))
+
+    def slope_in_float64(x, *rest, step=1e-4):
+        above, below = (
+            in_float64(x + sign * step * direction.astype("float64"), *rest) for sign in (1, -1)
+        )
+        return (above - below) / (2 * step)
+
+    actual = mode(lambda *tensors: gradients(slope, tensors))(*arrays)
+    assert_close(actual, finite_differences(slope_in_float64, arrays, 1e-4), 1e-4)

@@ -290,10 +290,10 @@ class BlockLSTM(VersionedLayer):
             offsets = ops.convert_to_tensor([[0.0], [self.forget_bias], [0.0], [0.0]], wide)
             bias = ops.reshape(ops.reshape(bias, (4, self.units)) + offsets, (-1,))
         return lstm.Cell(
-            kernel=ops.convert_to_tensor(self.kernel, self.compute_dtype),
-            recurrent_kernel=ops.convert_to_tensor(self.recurrent_kernel, self.compute_dtype),
-            bias=ops.convert_to_tensor(bias),
-            peephole=ops.convert_to_tensor(self.peephole, wide) if self.use_peephole else None,
+            kernel=ops.cast(self.kernel.value, self.compute_dtype),
+            recurrent_kernel=ops.cast(self.recurrent_kernel.value, self.compute_dtype),
+            bias=bias,
+            peephole=ops.cast(self.peephole.value, wide) if self.use_peephole else None,
             recurrent_keep=keep,
             clip=self.cell_clip if self.cell_clip and self.cell_clip > 0 else None,
         )

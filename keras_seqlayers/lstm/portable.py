@@ -6,7 +6,6 @@ gradients, comes from applying the equations once to the whole sequence of state
 
 from collections.abc import Callable, Sequence
 
-import keras
 from keras import ops
 
 from keras_seqlayers.lstm import equations
@@ -54,12 +53,12 @@ def _with_gradient(
         states = known or _forward(*arguments.unpack(tensors))
 
         def gradient(*received: Tensor, upstream: Tensor = None) -> tuple[Tensor, ...]:
-            # Torch hands the arguments back, with `upstream` by keyword.
-            inputs, upstream = (tensors, received[0]) if upstream is None else (received, upstream)
-            # A tape has not recorded how `states` came about, so a gradient of this gradient
-            # would silently miss that part. JAX has no tape.
-            taped = keras.backend.backend() != "jax"
-            visited = _with_gradient(arguments, inputs, states) if taped else states
+            if upstream is None:
+                inputs, visited, upstream = tensors, states, received[0]
+            else:
+                # Torch, which hands the arguments back. It has not recorded how `states` came
+                # about, and a gradient of this gradient would silently miss that part.
+                inputs, visited = received, _with_gradient(arguments, received, states)
             upstream = State(*ops.unstack(ops.convert_to_tensor(upstream)))
             gradients = _backward(*arguments.unpack(inputs), visited, upstream)
             return arguments.pack_gradients(*gradients)

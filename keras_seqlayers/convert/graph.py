@@ -1,7 +1,7 @@
 """The graph that readers produce, passes rewrite and the builder turns into a model."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -64,6 +64,16 @@ class Graph:
 
     def dtype(self, ref: Ref) -> str:
         return self.nodes[ref.node].dtypes[ref.port]
+
+    def origin(self, ref: Ref, through: Collection[str] = ("Identity",)) -> Ref:
+        """The tensor that `ref` comes from by way of the first inputs of the ops in `through`."""
+        while (node := self.nodes[ref.node]).op in through:
+            ref = node.inputs[0]
+        return ref
+
+    def producer(self, ref: Ref, through: Collection[str] = ("Identity",)) -> Node:
+        """The node of that origin."""
+        return self.nodes[self.origin(ref, through).node]
 
     def upstream(self, refs: Iterable[Ref], *, controls: bool = False) -> list[Node]:
         """The nodes that `refs` depend on, each after its inputs, back edges of loops aside."""

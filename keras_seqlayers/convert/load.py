@@ -1,64 +1,39 @@
 """From a file to a graph that only predicts."""
 
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from keras_seqlayers.convert.errors import naming
+from keras_seqlayers.convert.graph import Graph
 
-from keras_seqlayers.convert.graph import Graph, Ref, const_node, placeholder_node
+if TYPE_CHECKING:
+    from keras_seqlayers.convert.prepare.pipeline import Prepared
 
 
 def load_graph(
     source: Any,
     *,
-    inputs: Any = None,
-    outputs: Any = None,
-    constants: Any = None,
-    tags: Any = None,
+    inputs: Iterable[str] | Mapping[str, Sequence[int | None] | None] | None = None,
+    outputs: Iterable[str] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    tags: str | Iterable[str] | None = None,
     signature: str | None = None,
 ) -> Graph:
-    """Reads a frozen graph and prunes it to its outputs."""
-    import tensorflow as tf
-    from google.protobuf import text_format
+    """Reads a model and leaves only what its outputs need. The arguments are `import_tf_graph`'s.
 
-    from keras_seqlayers.convert.readers.protos import decode_graph
+    In the result every input is a `Placeholder` of known rank, every weight a `Const`, and
+    functions are inlined except as the bodies of loops and conds. Conds on flags and asserts are
+    gone. Two composite ops stand for training idioms: `Dropout` and `BatchNormalization`.
+    """
+    return load_prepared(
+        source, tags, inputs=inputs, outputs=outputs, constants=constants, signature=signature
+    ).graph
 
-    proto = source
-    if not isinstance(source, tf.compat.v1.GraphDef):
-        proto, path = tf.compat.v1.GraphDef(), Path(source)
-        if path.suffix == ".pbtxt":
-            text_format.Parse(path.read_text(), proto)
-        else:
-            proto.ParseFromString(path.read_bytes())
-    graph = decode_graph(proto)
 
-    def find(name: str) -> Ref:
-        node, _, port = name.partition(":")
-        return Ref(node, int(port or 0))
+def load_prepared(source: Any, tags: Any = None, **options: Any) -> "Prepared":
+    # These import TensorFlow, which a program that only loads saved models need not have.
+    from keras_seqlayers.convert.prepare.pipeline import Options, prepare
+    from keras_seqlayers.convert.readers.source import read_source
 
-    used = graph.consumers()
-    sinks = [Ref(n.name) for n in graph.nodes.values() if n.dtypes and not used[n.name]]
-    graph.outputs = [find(name) for name in outputs] if outputs else sinks
-    for ref in map(find, inputs or []):
-        if graph.nodes[ref.node].op == "Placeholder":
-            graph.inputs.append(ref)
-            continue
-        with tf.Graph().as_default():
-            (tensor,) = tf.import_graph_def(proto, return_elements=[str(ref)])
-        cut = graph.add(placeholder_node(ref.node, graph.dtype(ref), tuple(tensor.shape)))
-        graph.labels[cut] = str(ref)
-        graph.rewire({ref: cut})
-        graph.inputs.append(cut)
-    for name, value in (constants or {}).items():
-        ref = find(name)
-        graph.nodes[ref.node] = const_node(ref.node, np.array(value, graph.dtype(ref)))
-    for node in graph.nodes.values():
-        if node.op == "PlaceholderWithDefault":
-            node.op, node.attrs = "Identity", {"T": node.dtypes[0]}
-        if node.op == "Identity" and node.name == f"{node.inputs[0].node}/read":
-            graph.nodes[node.inputs[0].node].trainable = True
-        node.controls = [c for c in node.controls if graph.nodes[c].op in ("Identity", "Merge")]
-    graph.prune()
-    if not inputs:
-        graph.inputs = [Ref(n.name) for n in graph.nodes.values() if n.op == "Placeholder"]
-    return graph
+    with naming(source), read_source(source, tags) as opened:
+        return prepare(opened, Options(**options))

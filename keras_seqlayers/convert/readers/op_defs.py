@@ -16,7 +16,7 @@ def op_def(op: str) -> Any:
     """The op's `OpDef`, or `None` for a custom op or one that TensorFlow has dropped."""
     try:
         return _registry().op_def_for_type(op)
-    except tf.errors.NotFoundError:
+    except (RuntimeError, tf.errors.NotFoundError):
         return None
 
 

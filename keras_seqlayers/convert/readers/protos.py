@@ -101,6 +101,8 @@ class _Decoder:
             return Node(name, "PartitionedCall", [], attrs, gives)
         node = Node(name, op.removeprefix("Ref") if op in _REF_OPS else op)
         definition = op_def(op)
+        if definition is None:  # marked, so that it cannot pass for one of the composite ops
+            node.op = f"{op} (not built into TensorFlow)"
         values = {key: value for key, value in node_def.attr.items() if not key.startswith("_")}
         for declared in definition.attr if definition else ():
             _check_attr(declared, values.setdefault(declared.name, declared.default_value))

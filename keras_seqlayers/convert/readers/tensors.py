@@ -55,12 +55,13 @@ def known_sizes(shape: Shape) -> tuple[int, ...]:
     return sizes
 
 
-def from_bytes(data: Any, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-    """A view of raw little-endian values."""
-    kind = numpy_dtype(dtype)
-    if dtype == "string" or len(data) != math.prod(shape) * kind.itemsize:
+def from_bytes(data: Any, dtype: str, shape: tuple[int, ...], padded: bool = False) -> np.ndarray:
+    """A view of raw little-endian values, which may be `padded` at the end."""
+    kind, count = numpy_dtype(dtype), math.prod(shape)
+    spare = len(data) - count * kind.itemsize
+    if dtype == "string" or spare < 0 or (spare and not padded):
         raise GraphImportError(f"{len(data)} bytes are not a {dtype} tensor of shape {shape}.")
-    return np.frombuffer(data, kind).reshape(shape)
+    return np.frombuffer(data, kind, count).reshape(shape)
 
 
 def decode_tensor(name: str, proto: Any, allowance: limits.Allowance) -> np.ndarray | None:

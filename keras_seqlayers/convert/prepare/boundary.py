@@ -1,0 +1,156 @@
+"""Applies `inputs`, `outputs` and `constants`: decides where the graph begins and ends."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from keras_seqlayers.convert.errors import GraphImportError
+from keras_seqlayers.convert.graph import (
+    Graph,
+    Node,
+    Ref,
+    Shape,
+    const_node,
+    identity_node,
+    placeholder_node,
+)
+from keras_seqlayers.convert.prepare.tracing import FEED_OPS, VARIABLE_OPS
+from keras_seqlayers.convert.readers.tensors import numpy_dtype
+from keras_seqlayers.convert.shapes import infer_shapes, recorded_shape
+
+
+def find_tensors(
+    graph: Graph, argument: str, names: str | Iterable[str], keys: Mapping[str, str]
+) -> list[Ref]:
+    """The tensors that names stand for: "node", "node:port", or a key of the signature."""
+    moved = {label: ref for ref, label in graph.labels.items()}
+    refs = []
+    for name in [names] if isinstance(names, str) else names:
+        if not isinstance(name, str):
+            raise GraphImportError(f"`{argument}` takes tensor names. Received: {name!r}")
+        node, _, port = keys.get(name, name).partition(":")
+        ref = Ref(node, int(port)) if port.isdecimal() and len(port) < 9 else Ref(node)
+        ref = moved.get(str(ref), ref)
+        if node not in graph.nodes or (port and not graph.label(ref).endswith(f":{port}")):
+            raise GraphImportError(
+                f"`{argument}` names {name!r}, which is not in the graph.{_near(graph, node, keys)}"
+            )
+        if ref.port >= len(graph.nodes[ref.node].dtypes):
+            found = graph.nodes[ref.node]
+            raise GraphImportError(
+                f"`{argument}` names {name!r}, but that {found.op} has {len(found.dtypes)} outputs."
+            )
+        refs.append(ref)
+    return refs
+
+
+def has_default(graph: Graph, ref: Ref) -> bool:
+    """Whether a tensor is a scalar placeholder that needs no value."""
+    node = graph.nodes[ref.node]
+    return node.op == "PlaceholderWithDefault" and not node.attrs["shape"]
+
+
+def as_shape(graph: Graph, ref: Ref, sizes: Any) -> Shape:
+    """Checks a shape that the user gives for an input."""
+    if sizes is None:
+        return None
+    is_list = isinstance(sizes, list | tuple)
+    if not is_list or not all(
+        size is None or (isinstance(size, int) and size >= 0) for size in sizes
+    ):
+        raise GraphImportError(
+            f"The shape of {graph.label(ref)!r} must list sizes or None. Received: {sizes!r}"
+        )
+    return tuple(sizes)
+
+
+def set_constants(graph: Graph, values: Mapping[Ref, Any]) -> None:
+    _replace(graph, {ref: const_node(ref.node, _cast(graph, ref, v)) for ref, v in values.items()})
+
+
+def cut(graph: Graph, shapes: Mapping[Ref, Shape]) -> list[Ref]:
+    """Makes placeholders of tensors, inferring each shape that is not given, and returns them."""
+    unknown = [ref for ref, shape in shapes.items() if shape is None]
+    known = dict(shapes) | dict(zip(unknown, infer_shapes(graph, unknown), strict=True))
+    return _replace(
+        graph,
+        {ref: placeholder_node(ref.node, _value_dtype(graph, ref), known[ref]) for ref in shapes},
+    )
+
+
+def cut_at_feeds(graph: Graph) -> None:
+    """What iterators and queues deliver becomes an input; a default stays a default."""
+    feeds = [node for node in graph.nodes.values() if node.op.startswith(FEED_OPS)]
+    refs = [Ref(node.name, port) for node in feeds for port in range(len(node.dtypes))]
+    cut(graph, {ref: recorded_shape(graph, ref) for ref in refs if graph.dtype(ref) != "variant"})
+    for name, node in graph.nodes.items():
+        if node.op == "PlaceholderWithDefault":
+            graph.nodes[name] = _default(graph, node)
+        elif node.op in ("Placeholder", "PlaceholderV2"):
+            graph.nodes[name] = placeholder_node(name, node.dtypes[0], _declared_shape(node))
+
+
+def _default(graph: Graph, node: Node) -> Node:
+    default = graph.nodes[node.inputs[0].node]
+    if (
+        default.op == "Const"
+        and np.shape(value := default.attrs["value"]) == ()
+        and value is not None
+    ):
+        return const_node(node.name, value)
+    return identity_node(node.name, node.inputs[0], node.dtypes[0], node.controls)
+
+
+def _declared_shape(node: Node) -> Shape:
+    shape = node.attrs["shape"]
+    # Before TensorFlow 1.1 a shape with any unknown size was written as that of a scalar.
+    return node.shapes[0] if node.shapes and not shape else shape
+
+
+def _replace(graph: Graph, sources: Mapping[Ref, Node]) -> list[Ref]:
+    """Puts each new node in place of its tensor. One of several outputs needs a name of its own."""
+    moved = {}
+    for ref, node in sources.items():
+        old = graph.nodes[ref.node]
+        if len(old.dtypes) == 1:
+            node.controls = old.controls if node.op == "Const" else []
+            graph.nodes[ref.node] = node
+        else:
+            node.name = f"{ref.node}_{ref.port}"
+            moved[ref] = graph.add(node)
+            graph.labels[moved[ref]] = graph.label(ref)
+    graph.rewire(moved)
+    return [moved.get(ref, ref) for ref in sources]
+
+
+def _value_dtype(graph: Graph, ref: Ref) -> str:
+    node = graph.nodes[ref.node]
+    return node.attrs["dtype"] if node.op in VARIABLE_OPS else node.dtypes[ref.port]
+
+
+def _cast(graph: Graph, ref: Ref, value: Any) -> np.ndarray:
+    dtype, given = _value_dtype(graph, ref), np.asarray(value)
+    if dtype == "string" and isinstance(value, str | bytes):
+        return np.array(value.encode() if isinstance(value, str) else value, object)
+    shape = recorded_shape(graph, ref)
+    if dtype != "string" and given.dtype.kind in "biuf" and (not shape or len(shape) == given.ndim):
+        with np.errstate(all="ignore"):
+            cast = given.astype(numpy_dtype(dtype))
+        sizes_fit = all(
+            size in (None, found) for size, found in zip(shape or (), given.shape, strict=False)
+        )
+        if sizes_fit and ("float" in dtype or np.array_equal(cast, given)):
+            return cast
+    raise GraphImportError(
+        f"`constants` gives {value!r} for {graph.label(ref)!r}, which is {dtype}"
+        + ("." if shape is None else f" of shape {shape}.")
+    )
+
+
+def _near(graph: Graph, name: str, keys: Iterable[str]) -> str:
+    names = [*keys, *graph.nodes]
+    scoped = [found for found in names if found.endswith(f"/{name}")]
+    near = list(dict.fromkeys(scoped + difflib.get_close_matches(name, names[:100_000], 3)))[:3]
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""

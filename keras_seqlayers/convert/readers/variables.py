@@ -1,0 +1,92 @@
+"""Which value of the checkpoint belongs to which variable, and whether it trains."""
+
+import functools
+
+import numpy as np
+
+from keras_seqlayers.convert.errors import GraphImportError
+from keras_seqlayers.convert.graph import Graph, Node, Ref, const_node
+from keras_seqlayers.convert.readers.source import Source
+
+_RESTORE_OPS = ("Restore", "RestoreSlice", "RestoreV2")
+
+
+class StoredVariables:
+    """Learns the checkpoint's keys by reading the saver's nodes, without running them.
+
+    A key need not be the variable's name: savers can rename, and TensorFlow 2 uses object paths.
+    The graph must have its function calls inlined.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.keys: dict[str, tuple[str, str]] = {}
+        graph = source.graph
+        if source.restore_op in graph.nodes:
+            for node in graph.upstream([Ref(source.restore_op)], controls=True):
+                if node.op in ("Assign", "AssignVariableOp"):
+                    target, value = (graph.origin(ref) for ref in node.inputs)
+                    if entry := _restored(graph, value):
+                        self.keys[target.node] = entry
+
+    def as_const(self, variable: Node) -> Node:
+        if self.source.checkpoint is None:
+            raise GraphImportError(
+                f"{variable.name!r} is a variable, and a {self.source.format} holds no value for "
+                "it. Give the checkpoint's .meta file or the SavedModel instead."
+            )
+        key, part = self.keys.get(variable.name) or self._by_name(variable.name)
+        value, attrs = self.source.checkpoint.read(key, part), variable.attrs
+        const = const_node(
+            variable.name, value.astype(object) if value.dtype.kind == "S" else value
+        )
+        if const.dtypes != [attrs["dtype"]] or not _fits(value.shape, variable):
+            raise GraphImportError(
+                f"The checkpoint is not this graph's: {key!r} is {value.dtype} {value.shape} "
+                f"there, and {attrs['dtype']} {attrs['shape']} in the graph."
+            )
+        const.trainable = self.is_trainable(variable) is not False
+        return const
+
+    def is_trainable(self, variable: Node) -> bool | None:
+        """`None` if the file does not say."""
+        source = self.source
+        if "float" not in variable.attrs["dtype"]:
+            return False
+        if source.trainable_objects is not None and variable.name in self.keys:
+            return self._object_ids.get(self.keys[variable.name][0]) in source.trainable_objects
+        return None if source.trainable_names is None else variable.name in source.trainable_names
+
+    @functools.cached_property
+    def _object_ids(self) -> dict[str, int]:
+        return self.source.checkpoint.object_ids() if self.source.checkpoint else {}
+
+    def _by_name(self, name: str) -> tuple[str, str]:
+        described = self.source.variables.get(name)
+        if described is None or not (part := described.save_slice_info_def).full_name:
+            return name, ""
+        extents = zip(part.var_offset, part.var_shape, strict=False)
+        return part.full_name, ":".join(f"{start},{size}" for start, size in extents)
+
+
+def _restored(graph: Graph, ref: Ref) -> tuple[str, str] | None:
+    """The key and the slice that a restore op reads for one of its outputs."""
+    node = graph.nodes[ref.node]
+    if node.op not in _RESTORE_OPS:
+        return None
+    texts = []
+    for argument in node.inputs[1:]:
+        listed = graph.nodes[graph.origin(argument).node].attrs.get("value")
+        if not isinstance(listed, np.ndarray) or ref.port >= listed.size:
+            return None
+        texts.append(listed.flat[ref.port].decode(errors="replace"))
+    return texts[0], "".join(texts[1:])
+
+
+def _fits(shape: tuple[int, ...], variable: Node) -> bool:
+    declared = variable.attrs["shape"]
+    if declared is None or (declared == () and variable.op == "Variable"):  # its "unknown"
+        return True
+    return len(shape) == len(declared) and all(
+        size in (None, found) for size, found in zip(declared, shape, strict=True)
+    )

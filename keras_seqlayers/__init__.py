@@ -1,6 +1,18 @@
 """Padding-safe sequence layers for Keras 3, and an importer for TensorFlow BlockLSTM graphs."""
 
+from keras_seqlayers.layers.bidirectional import Bidirectional
 from keras_seqlayers.layers.block_lstm import BlockLSTM
+from keras_seqlayers.layers.last_time_step import LastTimeStep
+from keras_seqlayers.layers.mask_zero import MaskZero
+from keras_seqlayers.layers.time_distributed import TimeDistributedFF
+from keras_seqlayers.lstm import use_accelerators
 
-__all__ = ["BlockLSTM"]
+__all__ = [
+    "Bidirectional",
+    "BlockLSTM",
+    "LastTimeStep",
+    "MaskZero",
+    "TimeDistributedFF",
+    "use_accelerators",
+]
 __version__ = "0.1.0"

@@ -4,12 +4,13 @@ Keras has no public getter or setter for a tensor's mask, and under `jax.jit` it
 attribute. Calling a layer is the one route that works everywhere, so two tiny layers do it.
 """
 
+from functools import reduce
 from typing import Any
 
 import keras
-from keras import ops
+from keras import ops, tree
 
-from keras_seqlayers.layers.time_axis import AXES, Shape, Tensor
+from keras_seqlayers.layers.time_axis import AXES, Shape, Tensor, reformat
 
 
 class _MaskWriter(keras.layers.Layer):
@@ -78,3 +79,60 @@ def check_mask(
             f"`mask` must have shape {axes} = {expected} for inputs of shape "
             f"{tuple(input_shape)} with data_format={data_format!r}. Received: {came}"
         )
+
+
+def fits(mask: Tensor, sequence: Tensor, data_format: str) -> bool:
+    """Whether every axis of `mask` has its counterpart in `sequence`."""
+    shape = tuple(sequence.shape)
+    if data_format == "channels_first" and len(shape) > 2:
+        shape = (shape[0], shape[2], shape[1], *shape[3:])
+    return sizes_agree(tuple(mask.shape), shape[: len(mask.shape)])
+
+
+def reduce_mask(mask: Tensor, rank: int = 2) -> Tensor:
+    """A mask over the first `rank` axes: an entry is real if any of its elements is."""
+    extra_axes = tuple(range(rank, len(mask.shape)))
+    return ops.any(mask, axis=extra_axes) if extra_axes else mask
+
+
+def combine(*masks: Tensor | None) -> Tensor | None:
+    """What is real in all of the masks, which share their leading axes."""
+    given = [mask for mask in masks if mask is not None]
+    if not given:
+        return None
+    rank = max(len(mask.shape) for mask in given)
+    return reduce(ops.logical_and, (_expand(mask, rank) for mask in given))
+
+
+def align(mask: Tensor, sequence: Tensor, data_format: str = "channels_last") -> Tensor:
+    """`mask` in a shape that broadcasts against `sequence`."""
+    rank = len(sequence.shape)
+    if data_format == "channels_first" and rank > 2:
+        return reformat(_expand(mask, rank), "channels_last", data_format)
+    return _expand(mask, rank)
+
+
+def fill_masked(
+    sequence: Tensor, mask: Tensor, data_format: str = "channels_last", value: float = 0
+) -> Tensor:
+    """A new tensor with `value` at masked steps. It selects, as a product would keep NaN."""
+    fill = ops.zeros((), sequence.dtype) if value == 0 else ops.full((), value, sequence.dtype)
+    return ops.where(align(mask, sequence, data_format), sequence, fill)
+
+
+def masks_for(inputs: Any, mask: Any) -> list[Tensor | None]:
+    """A boolean mask or None for each of the nested inputs, given one for all or one for each."""
+    count = len(tree.flatten(inputs))
+    masks = tree.flatten(mask)
+    if len(masks) not in (1, count) or not all(m is None or hasattr(m, "shape") for m in masks):
+        raise ValueError(
+            f"`mask` must be one tensor, or one for each of the {count} inputs. "
+            f"Received: mask={mask!r}"
+        )
+    return [None if m is None else ops.cast(m, "bool") for m in masks] * (count // len(masks))
+
+
+def _expand(mask: Tensor, rank: int) -> Tensor:
+    for _ in range(rank - len(mask.shape)):
+        mask = ops.expand_dims(mask, -1)
+    return mask

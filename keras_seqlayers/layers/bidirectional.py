@@ -1,0 +1,250 @@
+"""A recurrent layer run in both directions."""
+
+from typing import Any
+
+import keras
+from keras import ops, tree
+from keras.layers import Layer
+
+from keras_seqlayers.layers.container import Container, symbolic_like
+from keras_seqlayers.layers.inner_layer import all_layers, check_layer, input_format
+from keras_seqlayers.layers.masks import (
+    attach_mask,
+    check_mask,
+    mask_of,
+    masks_for,
+    sizes_agree,
+    with_mask,
+)
+from keras_seqlayers.layers.padding_scope import count_sequences, run_layer
+from keras_seqlayers.layers.saved_format import register
+from keras_seqlayers.layers.time_axis import AXES, Shape, Tensor, mask_format
+
+_MERGES = {
+    "sum": ops.add,
+    "mul": ops.multiply,
+    "ave": lambda forward, backward: (forward + backward) / 2,
+}
+_MERGE_MODES = ("concat", *_MERGES, None)
+_SHARED_OPTIONS = ("return_sequences", "return_state", "return_gates", "stateful")
+
+
+@register
+class Bidirectional(Container):
+    """Runs a recurrent layer forwards and backwards, and merges the two outputs.
+
+    It behaves as `keras.layers.Bidirectional`, but keeps the mask, works in the wrapped layer's
+    data format, and keeps the weights of a layer that is already built.
+
+    Args:
+        layer: A `BlockLSTM` or one of Keras's recurrent layers. If it is built it becomes the
+            `forward_layer`; if not, a copy does.
+        merge_mode: `"concat"`, `"sum"`, `"mul"`, `"ave"`, or None to return both outputs.
+        backward_layer: A layer with the opposite `go_backwards`. By default a copy of `layer`
+            with new weights.
+
+    Call arguments:
+        sequences: A sequence in the wrapped layer's data format.
+        initial_state: The forward layer's states, then the backward layer's.
+        mask: (batch, time), or (time, batch) for `"time_major"`.
+        sequence_length: For a `BlockLSTM`. The output carries the resulting mask.
+        training: Passed to both layers.
+
+    Example:
+        >>> x = np.ones((2, 5, 3))
+        >>> tuple(Bidirectional(BlockLSTM(4))(x, sequence_length=[5, 2]).shape)
+        (2, 5, 8)
+    """
+
+    def __init__(
+        self,
+        layer: Layer,
+        merge_mode: str | None = "concat",
+        backward_layer: Layer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if merge_mode not in _MERGE_MODES:
+            raise ValueError(
+                f"`merge_mode` must be one of {list(_MERGE_MODES)}. "
+                f"Received: merge_mode={merge_mode!r}"
+            )
+        _check_recurrent("layer", layer)
+        if backward_layer is None:
+            backward_layer = _copy(layer, "backward_", go_backwards=True)
+        _check_pair(layer, _check_recurrent("backward_layer", backward_layer))
+        self.forward_layer = layer if layer.built else _copy(layer, "forward_")
+        self.backward_layer = backward_layer
+        self.merge_mode = merge_mode
+        self.data_format = input_format(layer) or "channels_last"
+        self.return_sequences = layer.return_sequences
+        self.return_state = layer.return_state
+        self.go_backwards = layer.go_backwards
+        self.stateful = layer.stateful
+        if not self.trainable:
+            self.trainable = False  # the setter reaches the two layers
+
+    def build(self, input_shape: Shape) -> None:
+        self._check_rank(input_shape)
+        for layer in (self.forward_layer, self.backward_layer):
+            if not layer.built:
+                layer.build(tuple(input_shape))
+
+    def _check_rank(self, shape: Shape) -> None:
+        if len(shape) < 3 or any(map(tree.is_nested, shape)):
+            raise ValueError(
+                "`sequences` must be one tensor with batch, time and feature axes. "
+                f"Received: sequences.shape={tuple(shape)}"
+            )
+
+    def call(
+        self,
+        sequences: Tensor,
+        initial_state: list[Tensor] | None = None,
+        mask: Tensor = None,
+        sequence_length: Any = None,
+        training: bool | None = None,
+        sequences_mask: Tensor = None,  # Keras's name for the mask beside other tensor arguments
+    ) -> Any:
+        mask = sequences_mask if mask is None else mask
+        check_mask(mask, sequences.shape, self.data_format)
+        (mask,) = masks_for(sequences, mask)
+        batch_size = count_sequences(sequences, mask, self.data_format)
+        sequences = with_mask(sequences, mask)
+        forward, backward = (
+            run_layer(layer, sequences, kwargs, mask is not None, batch_size, self.data_format)
+            for layer, kwargs in self._arguments(initial_state, sequence_length, training)
+        )
+        return self._join(forward, backward)
+
+    def _arguments(self, state: Any, lengths: Any, training: Any) -> list[tuple[Layer, Any]]:
+        """Each layer, with its keyword arguments."""
+        if state is not None and (not isinstance(state, list | tuple) or len(state) % 2):
+            raise ValueError(
+                "`initial_state` must list the forward layer's states and then as many for the "
+                f"backward layer. Received: initial_state={symbolic_like(state)}"
+            )
+        half = len(state or ()) // 2
+        pairs = []
+        for layer, part in (
+            (self.forward_layer, slice(half)),
+            (self.backward_layer, slice(half, None)),
+        ):
+            if lengths is not None and "sequence_length" not in layer.call_signature_parameters:
+                raise ValueError(
+                    "`sequence_length` needs layers that take it, such as BlockLSTM; give others "
+                    f"a mask. Received: layer={layer.name!r}"
+                )
+            given = {
+                "initial_state": list(state[part]) if state else None,
+                "sequence_length": lengths,
+                "training": training,
+            }
+            pairs.append((layer, {key: value for key, value in given.items() if value is not None}))
+        return pairs
+
+    def _join(self, forward: Any, backward: Any) -> Any:
+        states: tuple[Tensor, ...] = ()
+        if self.return_state:
+            states = (*forward[1:], *backward[1:])
+            forward, backward = forward[0], backward[0]
+        mask = None
+        if self.return_sequences:
+            first = tree.flatten(forward)[0]
+            mask = None if isinstance(first, keras.KerasTensor) else mask_of(first)
+            time_axis = AXES[self.data_format][1]
+            backward = tree.map_structure(lambda y: ops.flip(y, time_axis), backward)
+        if self.merge_mode is None:
+            return (forward, tree.map_structure(lambda y: attach_mask(y, mask), backward), *states)
+        merged = tree.map_structure(
+            lambda *pair: attach_mask(self._merge(*pair), mask), forward, backward
+        )
+        return (merged, *states) if self.return_state else merged
+
+    def _merge(self, forward: Tensor, backward: Tensor) -> Tensor:
+        if self.merge_mode == "concat":
+            axis = 1 if self.data_format == "channels_first" else -1
+            return ops.concatenate([forward, backward], axis)
+        if not sizes_agree(tuple(forward.shape), tuple(backward.shape)):
+            raise ValueError(
+                f"`merge_mode={self.merge_mode!r}` needs outputs of one shape from both layers. "
+                f"Received: shapes {tuple(forward.shape)} and {tuple(backward.shape)}"
+            )
+        return _MERGES[str(self.merge_mode)](forward, backward)
+
+    def compute_output_spec(
+        self,
+        sequences: Tensor,
+        initial_state: list[Tensor] | None = None,
+        mask: Tensor = None,
+        sequence_length: Any = None,
+        **_: Any,
+    ) -> Any:
+        self._check_rank(sequences.shape)
+        check_mask(mask, sequences.shape, self.data_format)
+        forward, backward = (
+            layer.compute_output_spec(sequences, **kwargs)
+            for layer, kwargs in self._arguments(initial_state, sequence_length, None)
+        )
+        return symbolic_like(self._join(forward, backward))
+
+    def compute_mask(self, sequences: Tensor, mask: Tensor = None) -> Any:
+        if mask is None or not self.return_sequences:
+            return None
+        mask = ops.cast(mask, "bool")
+        if self.go_backwards:
+            mask = ops.flip(mask, AXES[mask_format(self.data_format)][1])
+        shapes = self.forward_layer.compute_output_shape(sequences.shape)
+        output, *states = shapes if self.return_state else (shapes,)
+        masks = [tree.map_shape_structure(lambda _: mask, output)]
+        masks = masks * (2 if self.merge_mode is None else 1) + [None] * (2 * len(states))
+        return masks if len(masks) > 1 else masks[0]
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "layer": keras.saving.serialize_keras_object(self.forward_layer),
+            "merge_mode": self.merge_mode,
+            "backward_layer": keras.saving.serialize_keras_object(self.backward_layer),
+        }
+
+    @classmethod
+    def arguments_from_config(cls, config: dict[str, Any]) -> dict[str, Any]:
+        keys = ("layer", "backward_layer")
+        return config | {key: keras.saving.deserialize_keras_object(config[key]) for key in keys}
+
+
+def _check_recurrent(name: str, layer: Any) -> Layer:
+    needed = ("go_backwards", "return_sequences", "return_state", "stateful")
+    if not all(hasattr(check_layer(name, layer), option) for option in needed):
+        raise ValueError(
+            f"`{name}` must be a recurrent layer, with the attributes {list(needed)}. MaskZero and "
+            f"LastTimeStep go around Bidirectional. Received: {name}={layer!r}"
+        )
+    return layer
+
+
+def _check_pair(forward: Layer, backward: Layer) -> None:
+    if forward.go_backwards == backward.go_backwards:
+        raise ValueError(
+            "`layer` and `backward_layer` must differ in `go_backwards`. "
+            f"Received: go_backwards={forward.go_backwards} in both"
+        )
+    options = {
+        key: [getattr(x, key, False) for x in (forward, backward)] for key in _SHARED_OPTIONS
+    }
+    options["data_format"] = [input_format(x) or "channels_last" for x in (forward, backward)]
+    for key, (expected, received) in options.items():
+        if expected != received:
+            raise ValueError(
+                f"`backward_layer` must have {key}={expected!r}, as `layer` has. "
+                f"Received: {key}={received!r}"
+            )
+
+
+def _copy(layer: Layer, prefix: str, **changes: Any) -> Layer:
+    """A layer like `layer`, with no weights yet."""
+    name = prefix + layer.name.removeprefix("forward_")
+    classes = {type(part).__name__: type(part) for part in all_layers(layer)}
+    with keras.saving.custom_object_scope(classes):
+        return type(layer).from_config({**layer.get_config(), "name": name, **changes})

@@ -1,0 +1,254 @@
+"""How each kind of layer runs inside a wrapper, so that it ignores padding and keeps the mask."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from keras import backend, layers, ops, tree
+from keras.layers import Layer
+
+from keras_seqlayers.layers.batch_statistics import normalize_real
+from keras_seqlayers.layers.inner_layer import (
+    GLOBAL_AVERAGE,
+    GLOBAL_MAX,
+    STOCK_RECURRENT,
+    is_custom,
+    reverses_time,
+    sequence_outputs,
+)
+from keras_seqlayers.layers.masks import (
+    align,
+    combine,
+    fill_masked,
+    fits,
+    mask_of,
+    with_mask,
+)
+from keras_seqlayers.layers.time_axis import AXES, Tensor, mask_format
+
+
+@dataclass(frozen=True)
+class Padding:
+    """What the enclosing wrappers know about the padding, beyond the masks on the tensors."""
+
+    data_format: str
+    batch_size: Any  # how many sequences have a real step
+    real_rows: Tensor | None = None  # where time is folded into the batch, the rows that count
+
+
+@dataclass
+class Call:
+    """One call of a layer, about to be made."""
+
+    layer: Layer
+    method: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    padding: Padding
+    own_mask: Callable[[Any, Any], Any]  # the layer's `compute_mask`
+
+    def __post_init__(self) -> None:
+        names = self.layer.call_signature_parameters
+        if not self.args and names[0] in self.kwargs:
+            self.args = (self.kwargs.pop(names[0]),)
+        self.inputs = self.args[0] if self.args else None
+        self.takes_mask = "mask" in names[len(self.args) :]
+        # Keras fills in `mask` only when there is no other tensor argument.
+        self.masks = self.kwargs.get("mask")
+        if self.masks is None and self.args:
+            self.masks = mask_of(self.inputs)
+        first = next((mask for mask in tree.flatten(self.masks) if mask is not None), None)
+        self.mask = None if first is None else ops.cast(first, "bool")
+
+    def run(self, inputs: Any, mask: Any = None) -> Any:
+        kwargs = {**self.kwargs, "mask": mask} if self.takes_mask else self.kwargs
+        return self.method(inputs, *self.args[1:], **kwargs)
+
+    def as_usual(self) -> Any:
+        return self.with_own_masks(self.method(*self.args, **self.kwargs))
+
+    def with_own_masks(self, outputs: Any) -> Any:
+        masks = tree.flatten(self.own_mask(self.inputs, self.masks))
+        return _with_missing_masks(outputs, masks)
+
+    @property
+    def data_format(self) -> str:
+        """The format of a convolution's or pooling's input, whose first spatial axis is time."""
+        return getattr(self.layer, "data_format", "channels_last")
+
+
+def spread(real_rows: Tensor, tensor: Tensor) -> Tensor:
+    """The row mask for `tensor`, into whose first axis further axes may have been folded."""
+    rows, size = ops.shape(real_rows)[0], ops.shape(tensor)[0]
+    if type(rows) is type(size) is int and rows == size:
+        return real_rows
+    repeats = ops.maximum(ops.floor_divide(size, ops.maximum(rows, 1)), 1)
+    index = ops.floor_divide(ops.arange(size, dtype="int32"), repeats)
+    return ops.take(real_rows, ops.minimum(index, rows - 1), axis=0)
+
+
+def carried_masks(layer: Layer, outputs: Any, mask: Tensor, data_format: str) -> list[Tensor]:
+    """For each flattened output, the input's mask if that output still has the input's steps."""
+    if reverses_time(layer):
+        mask = ops.flip(mask, AXES[mask_format(data_format)][1])
+    return [
+        mask if is_sequence and fits(mask, output, data_format) else None
+        for output, is_sequence in zip(
+            tree.flatten(outputs), sequence_outputs(layer, outputs), strict=True
+        )
+    ]
+
+
+def _with_missing_masks(outputs: Any, masks: list[Tensor | None]) -> Any:
+    flat = tree.flatten(outputs)
+    for index, (output, mask) in enumerate(zip(flat, masks, strict=False)):
+        if mask is not None and output is not None and mask_of(output) is None:
+            flat[index] = with_mask(output, mask)
+    return tree.pack_sequence_as(outputs, flat)
+
+
+def _other(call: Call) -> Any:
+    """A layer that would drop the mask, or a custom one that takes a mask."""
+    if call.inputs is None:
+        return call.as_usual()
+    masks = call.masks
+    if call.mask is None and _takes_row_mask(call):
+        masks = spread(call.padding.real_rows, call.inputs)
+    outputs = call.with_own_masks(call.run(call.inputs, masks))
+    if call.mask is None:
+        return outputs
+    carried = carried_masks(call.layer, outputs, call.mask, call.padding.data_format)
+    return _with_missing_masks(outputs, carried)
+
+
+def _takes_row_mask(call: Call) -> bool:
+    # With more axes, or with ids, a layer would read the mask as one over its own steps.
+    return (
+        call.padding.real_rows is not None
+        and is_custom(call.layer)
+        and ops.is_tensor(call.inputs)
+        and len(call.inputs.shape) == 2
+        and backend.is_float_dtype(call.inputs.dtype)
+    )
+
+
+def _mask_maker(call: Call) -> Tensor:
+    """`Embedding` and `Masking`, which would drop or replace an incoming mask."""
+    outputs = call.run(call.inputs)
+    return with_mask(outputs, combine(call.mask, call.own_mask(call.inputs, None)))
+
+
+def _recurrent(call: Call) -> Any:
+    """Stock recurrent layers, which multiply by padding and repeat outputs across it."""
+    if call.mask is None:
+        return call.as_usual()
+    outputs = call.run(with_mask(fill_masked(call.inputs, call.mask), call.mask), call.mask)
+    masks = carried_masks(call.layer, outputs, call.mask, "channels_last")
+    flat = [
+        output if mask is None else with_mask(fill_masked(output, mask), mask)
+        for output, mask in zip(tree.flatten(outputs), masks, strict=True)
+    ]
+    return tree.pack_sequence_as(outputs, flat)
+
+
+def _batch_normalization(call: Call) -> Tensor:
+    layer, inputs, real = call.layer, call.inputs, None
+    if call.mask is not None:
+        features_first = layer.axis % len(inputs.shape) == 1
+        real = align(call.mask, inputs, "channels_first" if features_first else "channels_last")
+    if call.padding.real_rows is not None:
+        real = combine(real, align(spread(call.padding.real_rows, inputs), inputs))
+    if real is None or not (call.kwargs.get("training") and layer.trainable):
+        return with_mask(call.run(inputs), call.mask)
+    return with_mask(normalize_real(layer, call.run, inputs, real), call.mask)
+
+
+def _convolution(call: Call) -> Any:
+    if call.mask is None or len(call.mask.shape) != 2:
+        return _other(call)
+    outputs = call.run(fill_masked(call.inputs, call.mask, call.data_format))
+    return with_mask(outputs, _window_mask(call, outputs, call.layer.kernel_size[0]))
+
+
+def _pooling(call: Call) -> Any:
+    if call.mask is None or len(call.mask.shape) != 2:
+        return _other(call) if call.mask is None else _pool_real(call)
+    outputs = _pool_real(call)
+    if isinstance(call.layer, GLOBAL_MAX + GLOBAL_AVERAGE):
+        return outputs
+    return with_mask(outputs, _window_mask(call, outputs, call.layer.pool_size[0]))
+
+
+def _pool_real(call: Call) -> Tensor:
+    """The maximum or mean of the real entries in each window, and zero if it has none."""
+    ones = fill_masked(ops.ones_like(call.inputs), call.mask, call.data_format)
+    share = call.run(ones)
+    fill = float("-inf") if isinstance(call.layer, _MAX_POOLING) else 0
+    pooled = call.run(fill_masked(call.inputs, call.mask, call.data_format, fill))
+    return fill_masked(pooled, share > 0) / fill_masked(share, share > 0, value=1)
+
+
+def _window_mask(call: Call, outputs: Tensor, width: int) -> Tensor:
+    """The output steps that the sequence without its padding would give."""
+    layer = call.layer
+    steps = ops.shape(outputs)[AXES[call.data_format][1]]
+    starts = ops.arange(steps, dtype="int32") * layer.strides[0]
+    if layer.padding != "valid":
+        return ops.take(call.mask, starts, axis=1)
+    dilation = getattr(layer, "dilation_rate", (1,))[0]
+    return combine(*(ops.take(call.mask, starts + tap * dilation, axis=1) for tap in range(width)))
+
+
+def _resampling(call: Call) -> Tensor:
+    """Layers that repeat, crop or add steps, and do the same to the mask."""
+    outputs = call.run(call.inputs)
+    if call.mask is None or len(call.mask.shape) != 2:
+        return outputs
+    # Steps that ZeroPadding1D adds are real, so it is the padding that is tracked.
+    padded = ops.cast(ops.logical_not(call.mask), call.inputs.dtype)
+    padded = call.run(align(padded, call.inputs, call.data_format))
+    features = 1 if call.data_format == "channels_first" else 2
+    return with_mask(outputs, ops.squeeze(padded, features) < 0.5)
+
+
+def _permutation(call: Call) -> Any:
+    """Swapping time and features changes the data format, but not the mask."""
+    if call.mask is None or len(call.inputs.shape) != 3 or len(call.mask.shape) != 2:
+        return _other(call)
+    return with_mask(call.run(call.inputs), call.mask)
+
+
+_MAX_POOLING = (*GLOBAL_MAX, layers.MaxPooling1D, layers.MaxPooling2D, layers.MaxPooling3D)
+_AVERAGE_POOLING = (
+    *GLOBAL_AVERAGE,
+    layers.AveragePooling1D,
+    layers.AveragePooling2D,
+    layers.AveragePooling3D,
+)
+_CONVOLUTIONS = (
+    layers.Conv1D,
+    layers.Conv2D,
+    layers.Conv3D,
+    layers.DepthwiseConv1D,
+    layers.DepthwiseConv2D,
+    layers.SeparableConv1D,
+    layers.SeparableConv2D,
+)
+_RULES = (
+    (STOCK_RECURRENT, _recurrent),
+    ((layers.BatchNormalization,), _batch_normalization),
+    ((layers.Embedding, layers.Masking), _mask_maker),
+    (_CONVOLUTIONS, _convolution),
+    (_MAX_POOLING + _AVERAGE_POOLING, _pooling),
+    ((layers.UpSampling1D, layers.Cropping1D, layers.ZeroPadding1D), _resampling),
+    ((layers.Permute,), _permutation),
+)
+
+
+def rule_for(layer: Layer, supports_masking: bool) -> Callable[[Call], Any] | None:
+    """The rule for `layer`, or None if it is right as it is."""
+    for classes, rule in _RULES:
+        if isinstance(layer, classes):
+            return rule
+    takes_mask = is_custom(layer) and "mask" in layer.call_signature_parameters
+    return _other if takes_mask or not supports_masking else None

@@ -1,0 +1,162 @@
+"""Runs a wrapped layer so that padding reaches none of the layers inside it.
+
+A wrapper cannot pass arguments to a layer deep inside a model, least of all a subclassed one. So
+while the wrapped layer runs, the calls of the layers that need it go through their rule in
+`padding_rules`. The layers are as they were afterwards, and other threads see no change.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from keras import layers, ops, tree
+from keras.layers import Layer
+
+from keras_seqlayers.layers.inner_layer import all_layers, is_custom
+from keras_seqlayers.layers.masks import combine, fill_masked, fits, mask_of, masks_for, reduce_mask
+from keras_seqlayers.layers.padding_rules import Call, Padding, rule_for, spread
+from keras_seqlayers.layers.symbolic_masks import AttachesMasks
+from keras_seqlayers.layers.time_axis import AXES, Tensor, mask_format
+
+_current = threading.local()
+_lock = threading.Lock()
+_hooks: dict[int, "_Hook"] = {}
+
+
+def run_layer(
+    layer: Layer,
+    inputs: Any,
+    kwargs: dict[str, Any],
+    masked: bool,
+    batch_size: Any,
+    data_format: str,
+    real_rows: Tensor | None = None,
+) -> Any:
+    """Call `layer`, keeping padding from the layers inside it."""
+    guarded = layers_to_guard(layer, masked)
+    if not guarded:
+        return layer(inputs, **kwargs)
+    with padding_scope(guarded, Padding(data_format, batch_size, real_rows)):
+        return layer(inputs, **kwargs)
+
+
+def count_sequences(inputs: Tensor, mask: Tensor | None, data_format: str) -> Any:
+    """How many sequences have a real step."""
+    if mask is None:
+        return ops.shape(inputs)[AXES[data_format][0]]
+    time_axis = AXES[mask_format(data_format)][1]
+    return ops.sum(ops.cast(ops.any(reduce_mask(mask), axis=time_axis), "int32"))
+
+
+def layers_to_guard(root: Layer, masked: bool) -> list[Layer]:
+    """The layers that padding could reach. Often none, and then `root` just runs."""
+    found = [layer for layer in all_layers(root) if not isinstance(layer, layers.InputLayer)]
+    masked = masked or any(map(_may_make_mask, found))
+    return [
+        layer
+        for layer in found
+        if id(layer) in _hooks
+        or layer.activity_regularizer is not None
+        or (masked and rule_for(layer, layer.supports_masking) is not None)
+    ]
+
+
+def _may_make_mask(layer: Layer) -> bool:
+    makers = (layers.Embedding, layers.Masking, AttachesMasks)
+    return isinstance(layer, makers) or is_custom(layer)
+
+
+@contextmanager
+def padding_scope(guarded: list[Layer], padding: Padding) -> Iterator[None]:
+    """Route the calls of the `guarded` layers through their rules, in this thread."""
+    outer = getattr(_current, "padding", None)
+    with _lock:
+        for layer in guarded:
+            if id(layer) not in _hooks:
+                _hooks[id(layer)] = _Hook(layer)
+            _hooks[id(layer)].users += 1
+    try:
+        _current.padding = padding if outer is None else _nest(padding, outer)
+        yield
+    finally:
+        _current.padding = outer
+        with _lock:
+            for layer in guarded:
+                _hooks[id(layer)].users -= 1
+                if not _hooks[id(layer)].users:
+                    _hooks.pop(id(layer)).remove()
+
+
+def _nest(inner: Padding, outer: Padding) -> Padding:
+    rows = outer.real_rows
+    if rows is not None and inner.real_rows is not None:
+        rows = combine(inner.real_rows, spread(rows, inner.real_rows))
+    rows = inner.real_rows if rows is None else rows
+    return replace(inner, real_rows=rows, batch_size=outer.batch_size)
+
+
+@dataclass
+class _Hook:
+    """Takes over a layer's call, mask and activity loss until it is removed."""
+
+    layer: Layer
+    users: int = 0
+
+    def __post_init__(self) -> None:
+        layer = self.layer
+        self.supports_masking = layer.supports_masking
+        self.regularizer = layer.activity_regularizer
+        self.layer_compute_mask = layer.compute_mask
+        self.overrides = {
+            "call": partial(self.call, layer.call),
+            "quantized_call": partial(self.call, layer.quantized_call),
+            "compute_mask": self.compute_mask,
+            "activity_regularizer": None,
+        }
+        self.shadowed = {key: vars(layer)[key] for key in self.overrides if key in vars(layer)}
+        vars(layer).update(self.overrides)
+        layer.supports_masking = True
+
+    def remove(self) -> None:
+        self.layer.supports_masking = self.supports_masking
+        for key in self.overrides.keys() - self.shadowed.keys():
+            del vars(self.layer)[key]
+        vars(self.layer).update(self.shadowed)
+
+    def own_mask(self, inputs: Any, mask: Any) -> Any:
+        return self.layer_compute_mask(inputs, mask) if self.supports_masking else None
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        # In a scope, the rule has attached all the masks that there should be.
+        return None if getattr(_current, "padding", None) else self.own_mask(inputs, mask)
+
+    def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        padding = getattr(_current, "padding", None)
+        if padding is None:
+            outputs = method(*args, **kwargs)
+        else:
+            call = Call(self.layer, method, args, kwargs, padding, self.own_mask)
+            rule = rule_for(self.layer, self.supports_masking) or Call.as_usual
+            outputs = rule(call)
+        if self.regularizer is not None:
+            for output in filter(ops.is_tensor, tree.flatten(outputs)):
+                self.layer.add_loss(self.activity_loss(output, padding))
+        return outputs
+
+    def activity_loss(self, output: Tensor, padding: Padding | None) -> Tensor:
+        """Keras's loss, but over real steps only and for each sequence, not each folded row."""
+        if not len(output.shape):
+            return self.regularizer(output)
+        batch_size = ops.shape(output)[0]
+        if padding is not None:
+            batch_size = padding.batch_size
+            (mask,) = masks_for(output, mask_of(output))
+            if mask is not None and fits(mask, output, padding.data_format):
+                output = fill_masked(output, mask, padding.data_format)
+            if padding.real_rows is not None:
+                output = fill_masked(output, spread(padding.real_rows, output))
+        loss = self.regularizer(output)
+        return ops.divide_no_nan(loss, ops.cast(batch_size, loss.dtype))

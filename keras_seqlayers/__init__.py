@@ -1,5 +1,8 @@
 """Padding-safe sequence layers for Keras 3, and an importer for TensorFlow BlockLSTM graphs."""
 
+from keras_seqlayers.convert.errors import GraphImportError
+from keras_seqlayers.convert.importer import import_tf_graph
+from keras_seqlayers.convert.verify import verify_import
 from keras_seqlayers.layers.bidirectional import Bidirectional
 from keras_seqlayers.layers.block_lstm import BlockLSTM
 from keras_seqlayers.layers.last_time_step import LastTimeStep
@@ -10,9 +13,12 @@ from keras_seqlayers.lstm import use_accelerators
 __all__ = [
     "Bidirectional",
     "BlockLSTM",
+    "GraphImportError",
     "LastTimeStep",
     "MaskZero",
     "TimeDistributedFF",
+    "import_tf_graph",
     "use_accelerators",
+    "verify_import",
 ]
 __version__ = "0.1.0"

@@ -139,11 +139,8 @@ class BlockLSTM(VersionedLayer):
 
     def build(self, input_shape: Shape) -> None:
         _, batch, features = checks.check_sequences(input_shape, self.data_format)
-        if self.stateful and batch is None:
-            raise ValueError(
-                "`stateful=True` needs a known batch size, as from `keras.Input(..., "
-                f"batch_size=...)`. Received: sequences.shape={tuple(input_shape)}"
-            )
+        if self.stateful:
+            checks.check_stateful_batch(batch, batch)
         width = 4 * self.units
         self.kernel = self._add_weight("kernel", (features, width))
         self.recurrent_kernel = self._add_weight("recurrent_kernel", (self.units, width))
@@ -239,11 +236,12 @@ class BlockLSTM(VersionedLayer):
         if training and self.dropout:
             x = x * self._keep_factors(self.dropout, (batch, features), self.compute_dtype)
 
-        run = lstm.run_with_gates if self.return_gates else lstm.run
         column = None if real is None else ops.expand_dims(real, -1)
-        sequence, state = run(
-            self._cell(batch, training), x, column, self._start(initial_state, batch)
-        )
+        arguments = self._cell(batch, training), x, column, self._start(initial_state, batch)
+        if self.return_gates:
+            sequence, state = lstm.run_with_gates(*arguments)
+        else:
+            sequence, state = lstm.run(*arguments, training=bool(training))
         for variable, value in zip(self.states or [], state, strict=False):
             variable.assign(ops.stop_gradient(value))
 
@@ -264,7 +262,7 @@ class BlockLSTM(VersionedLayer):
         if state is not None:
             checks.check_state("initial_state", state, batch, self.units)
         if self.states is not None:
-            checks.check_state("states", self.states, batch, self.units)
+            checks.check_stateful_batch(self.states[0].shape[0], batch)
         if lengths is not None:
             checks.check_lengths(lengths, steps, batch)
 

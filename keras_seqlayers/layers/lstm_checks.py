@@ -54,6 +54,19 @@ def check_state(name: str, state: Any, batch: int | None, units: int) -> None:
         )
 
 
+def check_stateful_batch(built: int | None, batch: int | None) -> None:
+    if built is None:
+        raise ValueError(
+            "`stateful=True` needs a known batch size, as from `keras.Input(..., batch_size=...)`. "
+            "Received: a batch size of None"
+        )
+    if not sizes_agree((built,), (batch,)):
+        raise ValueError(
+            f"`sequences` must have the batch size that the stateful layer was built with, "
+            f"{built}. Received: a batch size of {batch}"
+        )
+
+
 def check_lengths(lengths: Any, steps: int | None, batch: int | None) -> None:
     if not hasattr(lengths, "shape"):  # plain numbers, whose values can be checked as well
         lengths = np.asarray(lengths)

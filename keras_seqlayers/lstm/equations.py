@@ -38,6 +38,10 @@ class Cell(NamedTuple):
     recurrent_keep: Tensor | None = None  # the (batch, units) factors of recurrent dropout
     clip: float | None = None
 
+    @property
+    def weights(self) -> list[Tensor]:
+        return [weight for weight in self[:4] if weight is not None]
+
 
 def product(cell: Cell, left: Tensor, right: Tensor) -> Tensor:
     """A matrix product in the kernels' precision, returned in the state's."""
@@ -55,13 +59,16 @@ def step(cell: Cell, z: Tensor, c: Tensor) -> Gates:
     if cell.peephole is not None:
         z_i, z_f = z_i + cell.peephole[0] * c, z_f + cell.peephole[1] * c
     i, f, ci = ops.sigmoid(z_i), ops.sigmoid(z_f), ops.tanh(z_c)
-    cs = i * ci + f * c
-    if cell.clip is not None:
-        cs = ops.clip(cs, -cell.clip, cell.clip)
+    cs = cell_state(cell, i, f, ci, c)
     if cell.peephole is not None:
         z_o = z_o + cell.peephole[2] * cs
     o, co = ops.sigmoid(z_o), ops.tanh(cs)
     return Gates(i, cs, f, o, ci, co, o * co)
+
+
+def cell_state(cell: Cell, i: Tensor, f: Tensor, ci: Tensor, c: Tensor) -> Tensor:
+    cs = i * ci + f * c
+    return cs if cell.clip is None else ops.clip(cs, -cell.clip, cell.clip)
 
 
 def step_gradient(cell: Cell, gates: Gates, c: Tensor, upstream: State) -> tuple[Tensor, Tensor]:

@@ -52,7 +52,9 @@ def _fill_buffers(advance: Callable[..., Any], initial: Any, sequences: Any, rev
     buffers = tree.map_structure(
         lambda state: ops.broadcast_to(state[None], (steps + 1, *ops.shape(state))), initial
     )
-    return ops.while_loop(lambda count, *_: count < steps, body, (0, initial, buffers))[2]
+    # TensorFlow refuses to scatter into an empty batch, which has nothing to compute anyway.
+    limit = steps * ops.minimum(ops.size(tree.flatten(initial)[0]), 1)
+    return ops.while_loop(lambda count, *_: count < limit, body, (0, initial, buffers))[2]
 
 
 def _refuse_tracing() -> None:

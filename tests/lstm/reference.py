@@ -83,6 +83,10 @@ def gradients(function, tensors, *, differentiable=False):
     return tape.gradient(value, tensors, unconnected_gradients="zero")
 
 
+def eager(function):
+    return function
+
+
 def compiled(function):
     """`function` as `fit` would run it: a graph on TensorFlow and JAX, eager on Torch."""
     if keras.backend.backend() == "jax":
@@ -98,4 +102,5 @@ def compiled(function):
 
 def call_with_weights(layer, weights, *args, **kwargs):
     """Call the layer as a function of its weights, so that they can be differentiated."""
-    return layer.stateless_call(weights, layer.non_trainable_variables, *args, **kwargs)[0]
+    fixed = [variable.value for variable in layer.non_trainable_variables]
+    return layer.stateless_call(weights, fixed, *args, **kwargs)[0]

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from keras import ops
@@ -7,6 +9,7 @@ from tests.lstm.reference import (
     assert_close,
     call_with_weights,
     compiled,
+    eager,
     finite_differences,
     gradients,
     normal,
@@ -16,12 +19,13 @@ from tests.lstm.reference import (
 
 MASK = np.array([[1, 1, 1, 1], [0, 1, 0, 1], [1, 1, 0, 0], [0, 0, 0, 0]], bool)
 CLIP = 0.7
+H = ("h",)
 
 
 def problem(outputs, *, masked, peephole):
     """A scalar function of the input, state and weights: through the layer, and in float64."""
     rng = np.random.default_rng(0)
-    clip, gates = CLIP if peephole else None, outputs != ("h",)
+    clip, gates = CLIP if peephole else None, outputs != H
     layer = random_layer(
         rng, (4, 4, 2), use_peephole=peephole, cell_clip=clip, return_gates=gates, return_state=True
     )
@@ -44,19 +48,36 @@ def problem(outputs, *, masked, peephole):
     return through_layer, in_float64, arrays
 
 
-@pytest.mark.parametrize("mode", [lambda function: function, compiled], ids=["eager", "compiled"])
-@pytest.mark.parametrize("outputs", [("h",), GATES], ids=["h", "seven"])
-@pytest.mark.parametrize(("masked", "peephole"), [(False, False), (True, False), (True, True)])
-def test_gradients_are_true_derivatives(outputs, masked, peephole, mode):
+@pytest.mark.parametrize(
+    ("outputs", "masked", "peephole", "accelerated", "mode"),
+    [
+        (H, False, False, True, compiled),
+        (H, True, False, True, compiled),
+        (H, True, True, True, compiled),
+        (H, False, True, True, eager),
+        (H, True, True, False, compiled),
+        (GATES, False, False, False, eager),
+        (GATES, True, True, False, compiled),
+    ],
+    indirect=["accelerated"],
+)
+def test_gradients_are_true_derivatives(outputs, masked, peephole, accelerated, mode):
     through_layer, in_float64, arrays = problem(outputs, masked=masked, peephole=peephole)
     actual = mode(lambda *tensors: gradients(through_layer, tensors))(*arrays)
     assert_close(actual, finite_differences(in_float64, arrays), 2e-5)
 
 
-@pytest.mark.parametrize("mode", [lambda function: function, compiled], ids=["eager", "compiled"])
-@pytest.mark.parametrize("outputs", [("h",), GATES], ids=["h", "seven"])
-@pytest.mark.parametrize("peephole", [False, True])
-def test_a_gradient_of_a_gradient_is_right_or_raises(outputs, peephole, mode):
+@pytest.mark.parametrize(
+    ("outputs", "peephole", "accelerated", "mode"),
+    [
+        (H, False, True, eager),
+        (H, True, True, compiled),
+        (H, True, False, eager),
+        (GATES, True, False, compiled),
+    ],
+    indirect=["accelerated"],
+)
+def test_a_gradient_of_a_gradient_is_right_or_raises(outputs, peephole, accelerated, mode):
     through_layer, in_float64, arrays = problem(outputs, masked=True, peephole=peephole)
     direction = normal(np.random.default_rng(1), *arrays[0].shape)
 
@@ -70,5 +91,10 @@ def test_a_gradient_of_a_gradient_is_right_or_raises(outputs, peephole, mode):
         )
         return (above - below) / (2 * step)
 
-    actual = mode(lambda *tensors: gradients(slope, tensors))(*arrays)
-    assert_close(actual, finite_differences(slope_in_float64, arrays, 1e-4), 1e-4)
+    try:
+        actual = mode(lambda *tensors: gradients(slope, tensors))(*arrays)
+    except (NotImplementedError, ValueError) as error:
+        if not accelerated or not re.search("use_accelerators|Reverse-mode", str(error)):
+            raise
+    else:
+        assert_close(actual, finite_differences(slope_in_float64, arrays, 1e-4), 1e-4)

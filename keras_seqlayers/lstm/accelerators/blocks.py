@@ -1,0 +1,148 @@
+"""The recurrence for XLA on a CPU, a block of steps at a time.
+
+A block is long enough for its products with the input to run at full speed, and short enough
+for them to stay in the cache. The loops cover only the steps from the batch's first real one to
+its last, and write into buffers that XLA updates in place.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from keras import ops, tree
+
+from keras_seqlayers.lstm import equations
+from keras_seqlayers.lstm.equations import Cell, Gates, State, Tensor, dropped, select
+
+ROWS_PER_BLOCK = 256  # steps times batch
+
+
+class Trace(NamedTuple):
+    """What the backward pass needs from each step. `cs` is cheaper to compute again."""
+
+    before: State
+    i: Tensor
+    f: Tensor
+    o: Tensor
+    ci: Tensor
+    co: Tensor
+
+    @classmethod
+    def filled_by(cls, make: Callable[[], Any]) -> "Trace":
+        return cls(State(make(), make()), make(), make(), make(), make(), make())
+
+
+def forward(
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, length: Any, traced: bool
+) -> tuple[Tensor, State, Trace | tuple[()]]:
+    """The outputs, the final state and, if `traced`, the trace, in blocks of `length` steps."""
+
+    def run_block(start: Tensor, first: Tensor, stop: Tensor, carry: Any) -> Any:
+        projected = ops.matmul(_real_block(x, real, start, length), cell.kernel)
+
+        def advance(t: Tensor, carry: Any) -> Any:
+            y, state, trace = carry
+            z = _read(projected, t - start) + cell.bias
+            z = z + ops.matmul(dropped(cell, state.h), cell.recurrent_kernel)
+            gates, is_real = equations.step(cell, z, state.c), _read(real, t)
+            if traced:
+                trace = _write(
+                    trace, t, Trace(state, gates.i, gates.f, gates.o, gates.ci, gates.co)
+                )
+            state = State(select(is_real, gates.h, state.h), select(is_real, gates.cs, state.c))
+            return _write(y, t, select(is_real, gates.h)), state, trace
+
+        return ops.fori_loop(first, stop, advance, carry)
+
+    y = ops.zeros((ops.shape(x)[0], *ops.shape(state.h)), x.dtype)
+    trace = Trace.filled_by(lambda: y) if traced else ()
+    return _for_blocks(x, real, length, run_block, (y, state, trace))
+
+
+def backward(
+    cell: Cell, x: Tensor, real: Tensor | None, trace: Trace, dy: Tensor, final: State, length: Any
+) -> tuple[list[Tensor], Tensor, State]:
+    """The gradients of the weights, of `x` and of the initial state."""
+    transposed = ops.transpose(cell.recurrent_kernel)
+
+    def run_block(start: Tensor, first: Tensor, stop: Tensor, carry: Any) -> Any:
+        def retreat(count: Tensor, carry: Any) -> Any:
+            (dzs, later), t = carry, stop - 1 - count
+            step, is_real = _read(trace, t), _read(real, t)
+            total = State(select(is_real, later.h + _read(dy, t)), select(is_real, later.c))
+            dz, dc = equations.step_gradient(cell, _gates(cell, step), step.before.c, total)
+            dh = dropped(cell, ops.matmul(dz, transposed))
+            earlier = State(select(is_real, dh, later.h), select(is_real, dc, later.c))
+            return _write(dzs, t - start, dz), earlier
+
+        weights, dx, later = carry
+        dz = ops.zeros((length, ops.shape(x)[1], cell.bias.shape[0]), x.dtype)
+        dz, later = ops.fori_loop(0, stop - first, retreat, (dz, later))
+        steps = tree.map_structure(lambda sequence: _block(sequence, start, length), trace)
+        inputs = _real_block(x, real, start, length)
+        more = equations.weight_gradients(cell, inputs, steps.before, _gates(cell, steps).cs, dz)
+        dx = ops.slice_update(dx, (start, 0, 0), ops.matmul(dz, ops.transpose(cell.kernel)))
+        return tree.map_structure(ops.add, weights, more), dx, later
+
+    zeros = [ops.zeros_like(weight) for weight in cell.weights], ops.zeros_like(x)
+    return _for_blocks(x, real, length, run_block, (*zeros, final), reverse=True)
+
+
+def _real_range(x: Tensor, real: Tensor | None) -> tuple[Any, Any]:
+    """The first step at which some row is real, and the one after the last."""
+    steps = ops.shape(x)[0]
+    if real is None:
+        return 0, steps
+    used, t = ops.any(real, axis=(1, 2)), ops.arange(steps, dtype="int32")
+    stop = ops.max(ops.where(used, t + 1, 0))
+    return ops.min(ops.where(used, t, stop)), stop
+
+
+def _for_blocks(
+    x: Tensor,
+    real: Tensor | None,
+    length: Any,
+    run_block: Callable[..., Any],
+    carry: Any,
+    reverse: bool = False,
+) -> Any:
+    """Call `run_block(start, first, stop, carry)` for the steps `first` to `stop` of each block.
+
+    The last block starts early where it would overrun. In reverse it comes first, so whatever
+    it writes for steps that are not its own is overwritten.
+    """
+    begin, end = _real_range(x, real)
+    count = (end - begin + length - 1) // length
+
+    def body(index: Tensor, carry: Any) -> Any:
+        first = begin + length * (count - 1 - index if reverse else index)
+        start = ops.minimum(first, ops.shape(x)[0] - length)
+        return run_block(start, first, ops.minimum(first + length, end), carry)
+
+    return ops.fori_loop(0, count, body, carry)
+
+
+def _gates(cell: Cell, trace: Trace) -> Gates:
+    cs = equations.cell_state(cell, trace.i, trace.f, trace.ci, trace.before.c)
+    return Gates(trace.i, cs, trace.f, trace.o, trace.ci, trace.co, None)
+
+
+def _block(sequence: Tensor, start: Tensor, length: Any) -> Tensor:
+    return ops.slice(sequence, (start, 0, 0), (length, *ops.shape(sequence)[1:]))
+
+
+def _real_block(x: Tensor, real: Tensor | None, start: Tensor, length: Any) -> Tensor:
+    return select(None if real is None else _block(real, start, length), _block(x, start, length))
+
+
+def _read(sequences: Any, t: Tensor) -> Any:
+    if sequences is None:
+        return None
+    return tree.map_structure(lambda sequence: _block(sequence, t, 1)[0], sequences)
+
+
+def _write(sequences: Any, t: Tensor, values: Any) -> Any:
+    return tree.map_structure(
+        lambda sequence, value: ops.slice_update(sequence, (t, 0, 0), value[None]),
+        sequences,
+        values,
+    )

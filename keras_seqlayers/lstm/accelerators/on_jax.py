@@ -1,0 +1,53 @@
+"""JAX: the blocked recurrence, which keeps a trace only when it is being differentiated."""
+
+from functools import partial
+from typing import Any
+
+import jax
+
+from keras_seqlayers.lstm.accelerators import blocks
+from keras_seqlayers.lstm.accelerators.limits import exporting
+from keras_seqlayers.lstm.equations import Cell, State, Tensor
+
+
+def serves(x: Tensor) -> bool:
+    # On other devices, a loop whose length depends on data waits for the host at every step.
+    sized = all(isinstance(size, int) for size in x.shape)
+    return sized and jax.default_backend() == "cpu" and not exporting()
+
+
+def run(
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, training: bool
+) -> tuple[Tensor, State]:
+    return _compiled(cell.clip, cell._replace(clip=None), x, real, state)
+
+
+def _block_length(x: Tensor) -> int:
+    """About the preferred number of rows, in blocks that divide the steps evenly."""
+    steps, batch, _ = x.shape
+    count = max(1, min(steps, steps * batch // blocks.ROWS_PER_BLOCK))
+    return -(-steps // count)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _recurrence(clip: float | None, cell: Cell, x: Tensor, real: Tensor, state: State) -> Any:
+    return blocks.forward(cell._replace(clip=clip), x, real, state, _block_length(x), False)[:2]
+
+
+def _forward(clip: float | None, cell: Cell, x: Tensor, real: Tensor, state: State) -> Any:
+    y, state, trace = blocks.forward(
+        cell._replace(clip=clip), x, real, state, _block_length(x), True
+    )
+    return (y, state), (cell, x, real, trace)
+
+
+def _backward(clip: float | None, saved: Any, upstream: tuple[Tensor, State]) -> Any:
+    cell, x, real, trace = saved
+    weights, dx, initial = blocks.backward(
+        cell._replace(clip=clip), x, real, trace, *upstream, _block_length(x)
+    )
+    return Cell(*weights), dx, None, initial
+
+
+_recurrence.defvjp(_forward, _backward)
+_compiled = jax.jit(_recurrence, static_argnums=0)

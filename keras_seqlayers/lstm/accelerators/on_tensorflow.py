@@ -1,0 +1,145 @@
+"""TensorFlow: the blocked recurrence under XLA, inside a graph that need not be.
+
+XLA compiles anew for every shape, so it is given segments of one size however long the
+sequence is, and a batch of unknown size is rounded up to one of a few.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+from keras import ops
+
+from keras_seqlayers.lstm.accelerators import blocks
+from keras_seqlayers.lstm.accelerators.limits import NO_SECOND_ORDER, exporting
+from keras_seqlayers.lstm.arguments import Arguments
+from keras_seqlayers.lstm.equations import Cell, State, Tensor
+
+BLOCKS_PER_SEGMENT = 4
+LONGEST_BLOCK = 32
+_BATCH_SIZES = [1, 2, 3, *(size << shift for shift in range(29) for size in (4, 5, 6, 7))]
+
+
+def serves(x: Tensor) -> bool:
+    # On a GPU, Keras compiles the whole model, and a loop whose length depends on data would
+    # wait for the host at every step.
+    on_cpu = not tf.config.get_visible_devices("GPU") and not tf.config.get_visible_devices("TPU")
+    return on_cpu and not tf.executing_eagerly() and not exporting()
+
+
+def run(
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, training: bool
+) -> tuple[Tensor, State]:
+    arguments = Arguments(cell, x, real, state)
+
+    @tf.custom_gradient
+    def recurrence(*tensors: Tensor) -> tuple[tuple[Tensor, ...], Callable[..., Any]]:
+        # Out of the tape's sight, or it would prepare XLA's functions for differentiation.
+        segments = _Segments(*arguments.unpack([tf.stop_gradient(t) for t in tensors]))
+        y, final, traces = segments.forward(traced=training)
+
+        def gradient(*upstream: Tensor) -> tuple[Tensor, ...]:
+            dy, dh, dc = (tf.stop_gradient(tf.convert_to_tensor(u)) for u in upstream)
+            kept = traces or segments.forward(traced=True)[2]
+            gradients = arguments.pack_gradients(*segments.backward(kept, dy, State(dh, dc)))
+            return _final(gradients, depending_on=[*tensors, *upstream])
+
+        return (y, *final), gradient
+
+    y, h, c = recurrence(*arguments.tensors)
+    return y, State(h, c)
+
+
+def _final(gradients: tuple[Tensor, ...], depending_on: list[Tensor]) -> tuple[Tensor, ...]:
+    """The same gradients, which raise when differentiated instead of passing for constants."""
+
+    def refuse(*_: Tensor) -> None:
+        raise NotImplementedError(NO_SECOND_ORDER)
+
+    present = [gradient for gradient in gradients if gradient is not None]
+    guarded = iter(tf.custom_gradient(lambda *_: (present, refuse))(*depending_on))
+    return tuple(None if gradient is None else next(guarded) for gradient in gradients)
+
+
+@tf.function(jit_compile=True, autograph=False)
+def _forward(cell: Cell, x: Tensor, real: Tensor, state: State, traced: bool) -> Any:
+    return blocks.forward(cell, x, real, state, ops.shape(x)[0] // BLOCKS_PER_SEGMENT, traced)
+
+
+@tf.function(jit_compile=True, autograph=False)
+def _backward(cell: Cell, x: Tensor, real: Tensor, trace: Any, dy: Tensor, final: State) -> Any:
+    return blocks.backward(cell, x, real, trace, dy, final, ops.shape(x)[0] // BLOCKS_PER_SEGMENT)
+
+
+class _Segments:
+    """One call's arguments, and the loops that hand them to XLA a padded segment at a time."""
+
+    def __init__(self, cell: Cell, x: Tensor, real: Tensor | None, state: State) -> None:
+        self.steps, self.batch, _ = ops.shape(x)
+        self.units = cell.recurrent_kernel.shape[0]
+        self.rows, self.length = _segment_size(self.batch)
+        real = tf.ones((self.steps, self.batch, 1), tf.bool) if real is None else real
+        if cell.recurrent_keep is not None:
+            cell = cell._replace(recurrent_keep=self._pad(cell.recurrent_keep))
+        # At least one segment runs, even with no steps, which gives the results their shape.
+        self.count = tf.maximum(1, (self.steps + self.length - 1) // self.length)
+        self.cell, self.x, self.real = cell, self._cut(x), self._cut(real)
+        self.initial = State(*map(self._pad, state))
+        used = tf.cast(tf.reduce_any(self.real, (1, 2, 3)), tf.int32)
+        self.last = tf.reduce_max(used * tf.range(self.count))
+
+    def forward(self, traced: bool) -> tuple[Tensor, State, Any]:
+        def body(index: Tensor, state: State, arrays: Any) -> Any:
+            y, state, trace = _forward(self.cell, self.x[index], self.real[index], state, traced)
+            arrays = tf.nest.map_structure(lambda a, t: a.write(index, t), arrays, (y, trace))
+            return index + 1, state, arrays
+
+        array = partial(self._array, self.units)
+        traces = blocks.Trace.filled_by(array) if traced else ()
+        start = (0, self.initial, (array(), traces))
+        _, state, (y, traces) = tf.while_loop(lambda index, *_: index <= self.last, body, start)
+        return self._join(y), State(*(part[: self.batch] for part in state)), traces
+
+    def backward(self, traces: Any, dy: Tensor, final: State) -> tuple[list[Tensor], Tensor, State]:
+        def body(index: Tensor, later: State, dx: tf.TensorArray, weights: list[Tensor]) -> Any:
+            trace = tf.nest.map_structure(lambda array: array.read(index), traces)
+            x, real, upstream = self.x[index], self.real[index], dy[index]
+            more, segment, later = _backward(self.cell, x, real, trace, upstream, later)
+            weights = tf.nest.map_structure(tf.add, weights, more)
+            return index - 1, later, dx.write(index, segment), weights
+
+        dy, zeros = self._cut(dy), [tf.zeros_like(weight) for weight in self.cell.weights]
+        start = (self.last, State(*map(self._pad, final)), self._array(self.x.shape[3]), zeros)
+        _, state, dx, weights = tf.while_loop(lambda index, *_: index >= 0, body, start)
+        return weights, self._join(dx), State(*(part[: self.batch] for part in state))
+
+    def _pad(self, state: Tensor) -> Tensor:
+        padded = tf.pad(state, [(0, self.rows - self.batch), (0, 0)])
+        return tf.reshape(padded, (self.rows, self.units))
+
+    def _cut(self, sequence: Tensor) -> Tensor:
+        extra = [(0, self.count * self.length - self.steps), (0, self.rows - self.batch), (0, 0)]
+        width = ops.shape(sequence)[2]
+        return tf.reshape(tf.pad(sequence, extra), (self.count, self.length, self.rows, width))
+
+    def _array(self, width: int) -> tf.TensorArray:
+        shape = [size if isinstance(size, int) else None for size in (self.length, self.rows)]
+        return tf.TensorArray(self.x.dtype, self.count, element_shape=(*shape, width))
+
+    def _join(self, segments: tf.TensorArray) -> Tensor:
+        width = segments.element_shape[2]
+        joined = tf.reshape(segments.stack(), (self.count * self.length, self.rows, width))
+        return tf.slice(joined, (0, 0, 0), (self.steps, self.batch, width))
+
+
+def _segment_size(batch: int | Tensor) -> tuple[Any, Any]:
+    """A segment's rows and steps. Known sizes stay integers, and so keep their static shapes."""
+    if isinstance(batch, int):
+        return batch, BLOCKS_PER_SEGMENT * min(
+            max(blocks.ROWS_PER_BLOCK // batch, 1), LONGEST_BLOCK
+        )
+    sizes = tf.constant(_BATCH_SIZES)
+    rows = tf.reduce_min(tf.where(sizes >= batch, sizes, tf.int32.max))
+    block = tf.clip_by_value(blocks.ROWS_PER_BLOCK // rows, 1, LONGEST_BLOCK)
+    return rows, BLOCKS_PER_SEGMENT * block

@@ -1,0 +1,121 @@
+"""The accelerators against the portable code, at sizes that span several blocks and segments."""
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+from keras_seqlayers import BlockLSTM, lstm
+from keras_seqlayers.lstm import portable
+from tests.lstm.reference import assert_close, compiled, gradients, normal
+
+BACKEND = keras.backend.backend()
+FEATURES, UNITS = 2, 3
+
+
+def make_mask(pattern, rng, steps, batch):
+    t, lengths = np.arange(steps)[:, None], rng.integers(0, steps + 1, batch)
+    return {
+        "full": np.ones((steps, batch), bool),
+        "right": t < lengths,
+        "left": t >= lengths,
+        "holes": rng.random((steps, batch)) < 0.6,
+        "middle": (t > steps // 3) & (t < lengths * 2 // 3),
+        "empty": np.zeros((steps, batch), bool),
+    }[pattern][..., None]
+
+
+def make_arrays(rng, steps, batch, pattern, extras):
+    real = make_mask(pattern, rng, steps, batch)
+    x = np.where(real, normal(rng, steps, batch, FEATURES), np.nan)
+    weights = [normal(rng, rows, 4 * UNITS) / 2 for rows in (FEATURES, UNITS)]
+    weights += [normal(rng, 4 * UNITS)] + [normal(rng, 3, UNITS) / 2] * extras
+    keep = 2 * rng.integers(0, 2, (batch, UNITS)).astype("float32")
+    factors = [normal(rng, steps, batch, UNITS), *normal(rng, 2, batch, UNITS)]
+    return real, keep, factors, [x, *normal(rng, 2, batch, UNITS), *weights]
+
+
+def results_and_gradients(run, extras, masked=True):
+    def results(real, keep, x, h, c, *weights):
+        cell = lstm.Cell(*weights, keep, 0.8) if extras else lstm.Cell(*weights)
+        y, state = run(cell, x, real if masked else None, lstm.State(h, c))
+        return [y, *state]
+
+    def both(real, keep, factors, tensors):
+        def loss(*tensors):
+            return sum(map(ops.sum, map(ops.multiply, results(real, keep, *tensors), factors)))
+
+        return results(real, keep, *tensors), gradients(loss, tensors)
+
+    return both
+
+
+def accelerator(training=True):
+    return lambda *arguments: lstm.run(*arguments, training=training)
+
+
+def tensors(arrays):
+    return keras.tree.map_structure(ops.convert_to_tensor, arrays)
+
+
+@pytest.mark.parametrize("extras", [False, True], ids=["plain", "peephole-clip-dropout"])
+@pytest.mark.parametrize(("steps", "batch"), [(1, 1), (43, 37)])
+def test_outputs_and_gradients_equal_the_portable_code(steps, batch, extras):
+    rng = np.random.default_rng(steps)
+    fast = compiled(results_and_gradients(accelerator(training=extras), extras))
+    slow = compiled(results_and_gradients(portable.run, extras))
+    for pattern in ("full", "right", "left", "holes", "middle", "empty"):
+        arrays = tensors(make_arrays(rng, steps, batch, pattern, extras))
+        assert_close(fast(*arrays), slow(*arrays), 1e-4)
+
+
+def test_no_mask_equals_a_full_one():
+    arrays = tensors(make_arrays(np.random.default_rng(0), 19, 70, "full", True))
+    unmasked = compiled(results_and_gradients(accelerator(), True, masked=False))
+    assert_close(
+        unmasked(*arrays), compiled(results_and_gradients(portable.run, True))(*arrays), 1e-4
+    )
+
+
+def test_the_switch_chooses(accelerated, monkeypatch):
+    calls, run = [], portable.run
+    monkeypatch.setattr(portable, "run", lambda *a: calls.append(a) or run(*a))
+    compiled(BlockLSTM(2))(ops.ones((1, 2, 2)))
+    assert bool(calls) is not accelerated
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="only TensorFlow traces unknown sizes")
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_unknown_batch_and_time(jit_compile, accelerated):
+    import tensorflow as tf
+
+    rng = np.random.default_rng(0)
+    samples = [make_arrays(rng, *size, "holes", True) for size in [(45, 33), (0, 2), (3, 0)]]
+    signature = keras.tree.map_structure(
+        lambda *arrays: tf.TensorSpec(
+            [
+                sizes[0] if len(set(sizes)) == 1 else None
+                for sizes in zip(*(a.shape for a in arrays), strict=True)
+            ],
+            arrays[0].dtype,
+        ),
+        *samples,
+    )
+    function = results_and_gradients(accelerator(), True)
+    graph = tf.function(function, signature, jit_compile=jit_compile, autograph=False)
+    for arrays in samples[: 1 if jit_compile else None]:
+        assert_close(
+            graph(*arrays), results_and_gradients(portable.run, True)(*tensors(arrays)), 1e-4
+        )
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="Torch's loop alone has a path for no gradients")
+def test_inference_in_several_blocks():
+    import torch
+
+    real, keep, _, (x, h, c, *weights) = tensors(
+        make_arrays(np.random.default_rng(0), 40, 300, "holes", True)
+    )
+    arguments = lstm.Cell(*weights, keep, 0.8), x, real, lstm.State(h, c)
+    with torch.no_grad():
+        assert_close(lstm.run(*arguments, training=False), portable.run(*arguments))

@@ -1,0 +1,1 @@
+"""From values to Keras layers, and from those to a model."""

@@ -1,0 +1,66 @@
+"""Where Keras masks flow.
+
+An LSTM with lengths puts a mask on its output. Following that to the model's output lets a loss
+ignore padding, but the graph had no such mask, so no layer whose numbers it would change gets it.
+"""
+
+from typing import NamedTuple
+
+from keras_seqlayers.convert.symbolic import build
+from keras_seqlayers.convert.symbolic.shapes import ELEMENTWISE
+from keras_seqlayers.convert.symbolic.values import ABSENT, Value, give_name
+
+_PASS_MASKS_ON = ("Dense", "Dropout")
+_RECURRENT = ("BlockLSTM", "Bidirectional")
+
+
+class Mask(NamedTuple):
+    lengths: Value
+    reversed: bool
+    carrier: Value | None  # the argument that it came with
+
+
+def place_masks(outputs: list[Value]) -> tuple[list[Value], dict[Value, Mask]]:
+    """The outputs with a `copy` wherever a mask must end, and each value's mask."""
+    masks: dict[Value, Mask] = {}
+
+    def follow(value: Value) -> Value | None:
+        if value.op == "layer":
+            args = [
+                _unmasked(arg) if arg in masks and not _accepts(value, masks[arg]) else arg
+                for arg in value.args
+            ]
+            return value.altered(args)
+        if mask := _mask_of(value, masks):
+            masks[value] = mask
+        return None
+
+    return build.rewrite(outputs, follow), masks
+
+
+def _unmasked(x: Value) -> Value:
+    return give_name(build.make("copy", x), f"{x.name}/unmasked")
+
+
+def _accepts(layer: Value, mask: Mask) -> bool:
+    if layer.data.kind in _RECURRENT:
+        return mask[:2] == (layer.args[1], False)
+    return layer.data.kind in _PASS_MASKS_ON
+
+
+def _mask_of(value: Value, masks: dict[Value, Mask]) -> Mask | None:
+    if value.rank != 3 or value.scopes:
+        return None
+    if value.op == "item" and value.args[0].op == "layer":
+        layer = value.args[0]
+        if layer.data.kind in _RECURRENT and layer.args[1] is not ABSENT:
+            return Mask(layer.args[1], layer.data.config.get("go_backwards", False), None)
+        return masks.get(layer.args[0])
+    on_features = (
+        value.op in ("softmax", "log_softmax", "concatenate", "slice") and value["axis"] == 2
+    )
+    if on_features or value.op in ELEMENTWISE - {"copy"}:
+        for arg in value.args:
+            if arg in masks and arg.shape[:2] == value.shape[:2]:
+                return masks[arg]._replace(carrier=arg)
+    return None

@@ -1,0 +1,1 @@
+"""Rewrites that keep every number and bring the values closer to native layers."""

@@ -1,0 +1,170 @@
+"""`import_tf_graph`: the stages of an import, in order."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+
+from keras_seqlayers.convert.building.model import connect
+from keras_seqlayers.convert.errors import GraphImportError
+from keras_seqlayers.convert.folds.expand import draw_outside_conds, expand
+from keras_seqlayers.convert.folds.native import fold_layers
+from keras_seqlayers.convert.folds.sequences import FoldDirections, fold_lengths
+from keras_seqlayers.convert.folds.unrolled import roll_up
+from keras_seqlayers.convert.folds.views import sink_views
+from keras_seqlayers.convert.folds.weights import absorb_rearrangements, settle_trainable
+from keras_seqlayers.convert.graph import Graph, Ref
+from keras_seqlayers.convert.load import load_graph
+from keras_seqlayers.convert.lowering.interpreter import MALFORMED, STRUCTURAL_OPS, Problem, lower
+from keras_seqlayers.convert.ops import OPS
+from keras_seqlayers.convert.report import ImportReport, LSTMReport, TensorReport
+from keras_seqlayers.convert.rows import find_rows
+from keras_seqlayers.convert.symbolic import build, sizes
+from keras_seqlayers.convert.symbolic.values import Value, give_name
+from keras_seqlayers.layers.bidirectional import Bidirectional
+from keras_seqlayers.layers.block_lstm import BlockLSTM
+from keras_seqlayers.runtime.whole_batch import WholeBatchModel
+
+
+def import_tf_graph(
+    source: Any,
+    *,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    batch_first: bool = True,
+    tags: Sequence[str] | None = None,
+    signature: str | None = None,
+) -> keras.Model:
+    """A Keras model that computes what a TensorFlow graph does, on any backend.
+
+    Nothing in the file is executed. `model.import_report` describes the result.
+
+    Args:
+        source: The path of a frozen graph, a checkpoint, a SavedModel or a `.pbmm`, or a GraphDef.
+        inputs: Tensor names, in the order that the model takes them. Any tensor can be an input,
+            which cuts the graph there. By default the signature's, else the graph's own.
+        outputs: Likewise. One input or output is a bare tensor, and several are a list.
+        constants: Values that replace tensors, by name: flags, `keep_prob`, dropout rates.
+        batch_first: Whether the batch axis of every input and output moves to the front, where
+            `predict` and `fit` expect it. False keeps the graph's own layout.
+        tags: Which graph of a SavedModel to read.
+        signature: Which of its signatures.
+
+    Raises:
+        GraphImportError: If the file cannot be read, or the model would not equal TensorFlow.
+    """
+    graph = load_graph(
+        source, inputs=inputs, outputs=outputs, constants=constants, tags=tags, signature=signature
+    )
+    model, _ = convert_graph(graph, batch_first=batch_first)
+    return model
+
+
+def supported_ops() -> frozenset[str]:
+    """The names of the ops that `convert_graph` takes."""
+    return frozenset(OPS) | STRUCTURAL_OPS
+
+
+def unsupported_nodes(graph: Graph) -> list[Problem]:
+    """The `(node name, op, reason)` of everything that stops the graph from being imported."""
+    with _refusing_malformed():
+        return lower(graph).problems
+
+
+def convert_graph(graph: Graph, *, batch_first: bool = True) -> tuple[keras.Model, ImportReport]:
+    """The model for a graph that `load_graph` gave, which is left as it is."""
+    with _refusing_malformed():
+        inputs, outputs, problems = lower(graph)
+        if problems:
+            lines = "".join(f"\n  {node!r} ({op}): {reason}." for node, op, reason in problems)
+            raise GraphImportError(f"These nodes cannot be imported:{lines}")
+        if not inputs:
+            raise GraphImportError("The outputs depend on no input. Name one with `inputs=`.")
+        outputs = _simplify(roll_up(_simplify(settle_trainable(outputs))))
+
+        rows = find_rows(inputs, outputs)
+        moves = [
+            build.moved(value.rank, axis, 0) if batch_first and axis else tuple(range(value.rank))
+            for value, axis in zip(inputs + outputs, rows.inputs + rows.outputs, strict=True)
+        ]
+        inputs, outputs = _transposed(inputs, outputs, moves)
+        axes = rows.inputs + rows.outputs
+        rows_first = all(axis == 0 or (batch_first and axis) for axis in axes)
+        independent = rows_first and rows.independent
+
+        tensors = connect(inputs, _as_layers(outputs), list(map(graph.label, graph.outputs)))
+        if independent:
+            model = keras.Model(*tensors, name="imported")
+        else:
+            model = WholeBatchModel(*tensors, name="imported", rows_first=rows_first)
+
+    ends = _describe(graph, graph.inputs + graph.outputs, inputs + outputs, moves)
+    report = ImportReport(
+        ends[: len(inputs)], ends[len(inputs) :], tuple(_lstms(model)), rows_first, independent
+    )
+    model.import_report = report
+    return model, report
+
+
+@contextmanager
+def _refusing_malformed() -> Iterator[None]:
+    """A graph whose parts do not fit together may show that only after its nodes have passed."""
+    try:
+        yield
+    except GraphImportError:
+        raise
+    except (ValueError, RecursionError, *MALFORMED) as error:
+        raise GraphImportError(f"The graph cannot be made into a model: {error!r}") from error
+
+
+def _simplify(outputs: list[Value]) -> list[Value]:
+    return build.rewrite(outputs, lambda v: fold_lengths(v) or sink_views(v))
+
+
+def _transposed(
+    inputs: list[Value], outputs: list[Value], moves: list[tuple[int, ...]]
+) -> tuple[list[Value], list[Value]]:
+    """The same computation, between inputs and outputs whose axes are in these orders."""
+    turned, replacements = [], {}
+    for x, axes in zip(inputs, moves, strict=False):
+        new = Value(
+            "input", (), [x.shape[axis] for axis in axes], x.dtype, x.params | {"axes": axes}
+        )
+        turned.append(give_name(new, x.name))
+        replacements[x] = give_name(
+            build.transpose(new, build.inverse(axes)), f"{x.name}/transpose"
+        )
+    pairs = zip(outputs, moves[len(inputs) :], strict=True)
+    outputs = [give_name(build.transpose(y, axes), y.name) for y, axes in pairs]
+    return turned, _simplify(build.rewrite(outputs, replace=replacements))
+
+
+def _as_layers(outputs: list[Value]) -> list[Value]:
+    outputs = absorb_rearrangements(outputs)
+    backwards = FoldDirections(outputs)
+    outputs = build.rewrite(
+        outputs, lambda v: backwards(v) or draw_outside_conds(v) or sink_views(v)
+    )
+    return build.rewrite(fold_layers(outputs), expand)
+
+
+def _describe(
+    graph: Graph, refs: list[Ref], values: list[Value], moves: list[tuple[int, ...]]
+) -> tuple[TensorReport, ...]:
+    return tuple(
+        TensorReport(graph.label(ref), sizes.known(value.shape), value.dtype, axes)
+        for ref, value, axes in zip(refs, values, moves, strict=True)
+    )
+
+
+def _lstms(layer: keras.Layer) -> Iterator[LSTMReport]:
+    if isinstance(layer, BlockLSTM):
+        options = (layer.units, layer.forget_bias, layer.cell_clip, layer.use_peephole)
+        yield LSTMReport(layer.name, *options, layer.go_backwards)
+    directions = (
+        [layer.forward_layer, layer.backward_layer] if isinstance(layer, Bidirectional) else []
+    )
+    for inner in layer.layers if isinstance(layer, keras.Model) else directions:
+        yield from _lstms(inner)

@@ -1,0 +1,1 @@
+"""From the graph's nodes to values: ops by the table, and conds and loops by their form."""

@@ -1,0 +1,78 @@
+"""Where to cut a graph so as to leave out a loop or a cond."""
+
+from collections.abc import Callable, Iterable
+
+from keras_seqlayers.convert.graph import Graph, Node, Ref
+
+_PLUMBING = ("Identity", "TensorArraySizeV3", "TensorListLength", "Range")
+_READERS = ("TensorArrayGatherV3", "TensorArrayReadV3", "TensorListStack", "TensorListGetItem")
+
+
+def advice(graph: Graph, node: Node) -> str:
+    """A sentence with the `outputs=` before a loop or cond and the `inputs=` after it, or none."""
+    if not (node.op == "Merge" or node.functions()):
+        return ""
+    before, after = _names(graph, _before(graph, node)), _names(graph, _after(graph, node))
+    cuts = [f"`outputs={before}` for the part before it"] if before else []
+    cuts += [f"`inputs={after}` for the part after it"] if after else []
+    return f". To leave it out, pass {' or '.join(cuts)}" if cuts else ""
+
+
+def _names(graph: Graph, refs: Iterable[Ref]) -> list[str]:
+    return list(dict.fromkeys(map(graph.label, refs)))
+
+
+def _is_list(graph: Graph, ref: Ref) -> bool:
+    op = graph.nodes[ref.node].op
+    return op.startswith(("TensorArray", "TensorList")) and op not in _READERS
+
+
+def _search(start: Iterable[Ref], onward: Callable[[Ref], Iterable[Ref] | None]) -> list[Ref]:
+    """The tensors at which `onward` stops."""
+    found, seen, pending = [], set(), list(start)
+    for ref in pending:
+        if ref not in seen:
+            seen.add(ref)
+            following = onward(ref)
+            found += [ref] if following is None else []
+            pending += following or []
+    return found
+
+
+def _before(graph: Graph, node: Node) -> list[Ref]:
+    """The nearest tensors of data that lie in no cond."""
+    data, depth = set(), {}
+    for earlier in graph.upstream(node.inputs, controls=True):
+        names = [ref.node for ref in earlier.inputs]
+        if earlier.op == "Placeholder" or (
+            data.intersection(names) and earlier.op not in ("Shape", "Size")
+        ):
+            data.add(earlier.name)
+        deepest = max((depth.get(name, 0) for name in names + earlier.controls), default=0)
+        depth[earlier.name] = deepest + (earlier.op == "Switch") - (earlier.op == "Merge")
+
+    def onward(ref: Ref) -> list[Ref] | None:
+        if ref.node not in data:
+            return []
+        inner = depth[ref.node] > 0 or _is_list(graph, ref)
+        return graph.nodes[ref.node].inputs if inner else None
+
+    return _search(node.inputs, onward)
+
+
+def _after(graph: Graph, node: Node) -> list[Ref]:
+    """The first tensors that hold the node's results."""
+    consumers = graph.consumers()
+    used = [*graph.outputs, *(ref for other in consumers[node.name] for ref in other.inputs)]
+
+    def onward(ref: Ref) -> list[Ref] | None:
+        later = consumers[ref.node]
+        if ref.node == node.name and node.op != "Merge":
+            later = [other for other in later if ref in other.inputs]
+            passed_on = later and all(other.op in _PLUMBING + _READERS for other in later)
+        else:
+            listed = any(other.op.startswith(("TensorArray", "TensorList")) for other in later)
+            passed_on = listed and graph.nodes[ref.node].op in _PLUMBING
+        return [Ref(other.name) for other in later] if passed_on else None
+
+    return _search((ref for ref in used if ref.node == node.name), onward)

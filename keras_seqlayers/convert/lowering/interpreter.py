@@ -1,0 +1,262 @@
+"""Runs a graph on symbolic inputs, and notes every node that it cannot run."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from keras_seqlayers.convert.graph import Graph, Node, Ref
+from keras_seqlayers.convert.lowering import conds, cuts
+from keras_seqlayers.convert.lowering.conds import Branch
+from keras_seqlayers.convert.lowering.frames import functionalize
+from keras_seqlayers.convert.lowering.loops import lower_loop
+from keras_seqlayers.convert.ops import OPS
+from keras_seqlayers.convert.ops.table import DTYPES, require
+from keras_seqlayers.convert.symbolic import sizes
+from keras_seqlayers.convert.symbolic.constants import constant, weight
+from keras_seqlayers.convert.symbolic.values import Value, give_name, walk
+
+LOOPS, CONDS = ("While", "StatelessWhile"), ("If", "StatelessIf")
+STRUCTURAL_OPS = frozenset(
+    ("Const", "Placeholder", "Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond")
+).union(LOOPS, CONDS)
+_CONTROL_ATTRS = {
+    *("T", "Tin", "Tout", "Tcond", "cond", "body", "then_branch", "else_branch", "output_shapes"),
+    "parallel_iterations",
+}
+# What translating a node raises when its inputs or attributes are not of the kind that it takes.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError)
+
+_MOST_ADVICE = 100  # finding a cut takes a pass over the graph
+_DEAD = "dead"  # in a branch that is never taken
+_FAILED = "failed"  # behind a node that was refused
+
+
+class Problem(NamedTuple):
+    node: str
+    op: str
+    reason: str
+
+
+class Lowered(NamedTuple):
+    inputs: list[Value]
+    outputs: list[Value]
+    problems: list[Problem]
+
+
+class _AlreadyNoted(Exception):
+    """A function cannot be run, and the nodes at fault are among the problems."""
+
+
+@dataclass
+class _Frame:
+    """The state of one run of a graph or a function."""
+
+    graph: Graph
+    prefix: str
+    results: dict[str, Any] = field(default_factory=dict)  # a list, _DEAD or _FAILED
+    branches: dict[Ref, frozenset[Branch]] = field(default_factory=lambda: defaultdict(frozenset))
+    used: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+
+    def get(self, ref: Ref) -> Any:
+        results = self.results.get(ref.node, _FAILED)
+        return results[ref.port] if isinstance(results, list) else results
+
+
+def lower(graph: Graph) -> Lowered:
+    """The graph's inputs and outputs as values. They mean nothing if there are problems."""
+    interpreter = _Interpreter()
+    inputs = [interpreter.input(graph, ref) for ref in graph.inputs]
+    outputs = interpreter.run(graph, inputs, graph.outputs, "")
+    for ref, output in zip(graph.outputs, outputs, strict=True):
+        if output is not _FAILED and not isinstance(output, Value):
+            why = (
+                "lies in a branch that is never taken"
+                if output is _DEAD
+                else "is not a tensor of a fixed shape"
+            )
+            interpreter.note(ref.node, graph.nodes[ref.node].op, f"its output {why}")
+        elif output is not _FAILED and output.scopes:
+            interpreter.note(ref.node, graph.nodes[ref.node].op, "its output lies inside a cond")
+    interpreter.check_sizes([output for output in outputs if isinstance(output, Value)], graph)
+    return Lowered(inputs, outputs, list(interpreter.problems.values()))
+
+
+class _Interpreter:
+    def __init__(self) -> None:
+        self.problems: dict[str, Problem] = {}
+        self.depth = 0
+
+    def note(self, name: str, op: str, reason: str) -> None:
+        self.problems.setdefault(name, Problem(name, op, reason))
+
+    def input(self, graph: Graph, ref: Ref) -> Any:
+        name, attrs = graph.label(ref), graph.nodes[ref.node].attrs
+        if attrs["dtype"] not in DTYPES or attrs["shape"] is None:
+            unknown = (
+                "its rank is unknown" if attrs["dtype"] in DTYPES else f"it holds {attrs['dtype']}"
+            )
+            self.note(ref.node, "Placeholder", f"{unknown}; give a later tensor in `inputs=`")
+            return _FAILED
+        shape = [
+            sizes.symbol(name, axis) if n is None else n for axis, n in enumerate(attrs["shape"])
+        ]
+        return give_name(
+            Value("input", (), shape, attrs["dtype"], {"name": name}), name.removesuffix(":0")
+        )
+
+    def check_sizes(self, outputs: list[Value], graph: Graph) -> None:
+        """Notes where a size that depends on the data begins to matter."""
+        for value in walk(outputs):
+            dims = [
+                *value.shape,
+                *(value.data.flat if value.op == "constant" and value.data.dtype == object else ()),
+            ]
+            if any(map(sizes.is_measured, dims)) and not any(
+                sizes.is_measured(n) for arg in value.args for n in arg.shape
+            ):
+                op = graph.nodes[value.name].op if value.name in graph.nodes else "Range"
+                self.note(
+                    value.name, op, "its shape depends on the data, which no backend can compile"
+                )
+
+    def run(
+        self, graph: Graph, inputs: Sequence[Any], outputs: Sequence[Ref], prefix: str
+    ) -> list[Any]:
+        frame = _Frame(functionalize(graph), prefix)
+        frame.results = {ref.node: [x] for ref, x in zip(graph.inputs, inputs, strict=True)}
+        nodes = frame.graph.upstream(outputs, controls=True)
+        for ref in [*outputs, *(ref for node in nodes for ref in node.inputs)]:
+            frame.used[ref.node].add(ref.port)
+        self.depth += 1
+        for node in nodes:
+            if node.name not in frame.results:
+                frame.results[node.name] = self.attempt(frame, node)
+        self.depth -= 1
+        return [frame.get(ref) for ref in outputs]
+
+    def attempt(self, frame: _Frame, node: Node) -> Any:
+        name, inputs = frame.prefix + node.name, [frame.get(ref) for ref in node.inputs]
+        dead = [x is _DEAD for x in inputs]
+        if (all(dead) if node.op == "Merge" else any(dead)) or any(
+            frame.results.get(control) is _DEAD for control in node.controls
+        ):
+            return _DEAD
+        try:
+            _check(node)
+            if any(x is _FAILED for x in inputs):
+                return self.check_functions(node, name)
+            results = self.translate(frame, node, inputs, name)
+            require(
+                max(frame.used[node.name], default=-1) < len(results),
+                "only its first output can be imported",
+            )
+        except (ValueError, _AlreadyNoted, *MALFORMED) as error:
+            advice = (
+                cuts.advice(frame.graph, node)
+                if self.depth == 1 and len(self.problems) < _MOST_ADVICE
+                else ""
+            )
+            self.note(name, node.op, _explain(error) + advice)
+            return _FAILED
+        return [give_name(x, name) if isinstance(x, Value) else x for x in results]
+
+    def check_functions(self, node: Node, name: str) -> str:
+        for function in node.functions():
+            self.run(
+                function, [_FAILED] * len(function.inputs), function.outputs, _prefix(node, name)
+            )
+        return _FAILED
+
+    def translate(self, frame: _Frame, node: Node, inputs: list[Any], name: str) -> list[Any]:
+        def call(function: Graph, arguments: Sequence[Any], outputs: Sequence[Ref]) -> list[Any]:
+            results = self.run(function, arguments, outputs, _prefix(node, name, frame.prefix))
+            if any(isinstance(result, str) for result in results):
+                raise _AlreadyNoted
+            return results
+
+        sources = [*node.inputs, *map(Ref, node.controls)]
+        around = frozenset().union(*(frame.branches[ref] for ref in sources))
+        if node.op == "Merge":
+            return self.merge(frame, node, inputs)
+        if around:
+            frame.branches.update(
+                (Ref(node.name, port), around) for port in range(len(node.dtypes) or 1)
+            )
+        if node.op == "Switch":
+            sides = [Branch(inputs[1], taken_if) for taken_if in (False, True)]
+            frame.branches.update(
+                (Ref(node.name, port), around | {side}) for port, side in enumerate(sides)
+            )
+            return [_DEAD if side.is_dead else side.enter(inputs[0]) for side in sides]
+        if node.op == "Const":
+            return [_stored(node, name)]
+        if node.op in LOOPS:
+            return lower_loop(node, inputs, frame.used[node.name], name, call)
+        if node.op in CONDS:
+            return _lower_if(node, inputs, frame.used[node.name], call)
+        require(node.op != "Placeholder", "it is not among the inputs")
+        require(node.op in OPS, "it is part of a loop that is cut open or malformed")
+        return OPS[node.op](node, inputs, name)
+
+    def merge(self, frame: _Frame, node: Node, inputs: list[Any]) -> list[Any]:
+        live = [
+            (frame.branches[ref], x)
+            for ref, x in zip(node.inputs, inputs, strict=True)
+            if x is not _DEAD
+        ]
+        if len(live) == 1:
+            frame.branches[Ref(node.name)] = live[0][0]
+            return [live[0][1]]
+        (first, x), (second, y) = live
+        sides = [side for side in first if Branch(side.predicate, not side.taken_if) in second]
+        require(len(sides) == 1, "it does not join the two branches of a cond")
+        frame.branches[Ref(node.name)] = first & second
+        return [conds.join(sides[0].predicate, *((y, x) if sides[0].taken_if else (x, y)))]
+
+
+def _prefix(node: Node, name: str, outer: str = "") -> str:
+    """A function's nodes are named after its caller. A TensorFlow 1 loop's have full names."""
+    return f"{name}/" if "T" in node.attrs or "Tin" in node.attrs else outer
+
+
+def _check(node: Node) -> None:
+    if node.op in OPS:
+        OPS[node.op].check(node)
+    require(node.op in OPS or node.op in STRUCTURAL_OPS, "this op is not in the table")
+    if node.op in LOOPS + CONDS and (unknown := sorted(node.attrs.keys() - _CONTROL_ATTRS)):
+        raise ValueError(f"its attribute {unknown[0]!r} is not understood")
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, _AlreadyNoted):
+        return "it holds nodes that cannot be imported"
+    if isinstance(error, ValueError):
+        return str(error)
+    return f"its inputs or attributes are not of a kind that can be imported ({error!r})"
+
+
+def _stored(node: Node, name: str) -> Value:
+    array, dtype = node.attrs["value"], node.dtypes[0]
+    require(dtype in DTYPES, f"it holds {dtype}")
+    if "float" in dtype and (array.ndim or node.trainable):
+        return weight(name, array, node.trainable)
+    return constant(array, dtype)
+
+
+def _lower_if(node: Node, inputs: list[Any], used: set[int], call: Any) -> list[Any]:
+    predicate, *arguments = inputs
+    require(
+        predicate.dtype == "bool" and not predicate.rank, "its condition is not one truth value"
+    )
+    ports, results = sorted(used), []
+    for taken_if, attr in (False, "else_branch"), (True, "then_branch"):
+        side, function = Branch(predicate, taken_if), node.attrs[attr]
+        if not side.is_dead:
+            outputs = [function.outputs[port] for port in ports]
+            results.append(call(function, [side.enter(x) for x in arguments], outputs))
+    joined = {
+        port: conds.join(predicate, otherwise, then)
+        for port, otherwise, then in zip(ports, results[0], results[-1], strict=True)
+    }
+    return [joined.get(port) for port in range(len(node.dtypes))]

@@ -1,0 +1,282 @@
+"""While loops that count over time, as scans."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from keras_seqlayers.convert.graph import Graph, Node, Ref
+from keras_seqlayers.convert.lowering.lifting import lift_loop
+from keras_seqlayers.convert.ops.lists import LoopList, TensorList
+from keras_seqlayers.convert.ops.table import require
+from keras_seqlayers.convert.symbolic import build, sizes
+from keras_seqlayers.convert.symbolic.build import apply
+from keras_seqlayers.convert.symbolic.constants import constant, scalar
+from keras_seqlayers.convert.symbolic.patterns import (
+    as_comparison,
+    as_guard,
+    reduced_lengths,
+    uncast,
+    without_floor,
+)
+from keras_seqlayers.convert.symbolic.recurrence import Loop, dropout_factors, is_zero
+from keras_seqlayers.convert.symbolic.sizes import Dim
+from keras_seqlayers.convert.symbolic.values import Value, within
+
+# Lowers some outputs of a function, given its inputs.
+Call = Callable[[Graph, Sequence[Any], Sequence[Ref]], list[Any]]
+
+
+@dataclass
+class _Variables:
+    """A loop's variables by port, as its body sees them. Those in neither dict are invariant."""
+
+    seen: list[Any]
+    counters: dict[int, tuple[Dim, int]] = field(default_factory=dict)  # start and step
+    changing: list[int] = field(default_factory=list)
+
+
+def lower_loop(node: Node, inputs: list[Any], used: set[int], scope: str, call: Call) -> list[Any]:
+    """The results of a `While` node. Those that are not `used` may be None."""
+    loop, cond, body = Loop(scope), node.attrs["cond"], node.attrs["body"]
+    variables = _classify(loop, body, inputs, _needed(cond, body, used))
+    (condition,) = call(cond, variables.seen, cond.outputs)
+    fixed, measured = _limits(condition, variables)
+    steps = call(body, variables.seen, [body.outputs[port] for port in variables.changing])
+
+    updates, writes = {}, {}
+    for port, step in zip(variables.changing, steps, strict=True):
+        if isinstance(step, Value):
+            updates[variables.seen[port]] = step
+        else:
+            require(isinstance(step, LoopList) and step.pending, "it passes a list on unwritten")
+            writes[port] = step.pending
+    outputs = [element for _, element in writes.values()]
+    length = _length(loop, fixed, [*updates.values(), *outputs], [inputs[port] for port in writes])
+    kept = {
+        port: loop.state(port, _blank(e))
+        for port, (i, e) in writes.items()
+        if _overwrites(inputs[port], i)
+    }
+    for port, state in kept.items():
+        updates[state] = writes.pop(port)[1]
+
+    finals, stacks = _scan(
+        loop, length, measured, updates, [element for _, element in writes.values()]
+    )
+    results = [
+        finals.get(seen, given) if isinstance(seen, Value) else given
+        for seen, given in zip(variables.seen, inputs, strict=True)
+    ]
+    for port, state in kept.items():
+        results[port] = TensorList(1, (build.expand(finals[state], 0),))
+    for (port, (index, _)), rows in zip(writes.items(), stacks, strict=True):
+        results[port] = _append(inputs[port], index, rows, variables, bool(measured))
+    for port, (start, step) in variables.counters.items():
+        count = apply("multiply", _steps_run(length, measured), step)
+        results[port] = build.cast(apply("add", count, constant(start)), inputs[port].dtype)
+    return results
+
+
+def _needed(cond: Graph, body: Graph, used: set[int]) -> set[int]:
+    """The variables that the condition and the used results depend on."""
+
+    def arguments(graph: Graph, refs: list[Ref]) -> set[int]:
+        reached = {node.name for node in graph.upstream(refs, controls=True)}
+        return {port for port, ref in enumerate(graph.inputs) if ref.node in reached}
+
+    needed: set[int] = set()
+    found = used | arguments(cond, cond.outputs)
+    while found:
+        needed |= found
+        found = arguments(body, [body.outputs[port] for port in found]) - needed
+    return needed
+
+
+def _source(graph: Graph, ref: Ref) -> Ref:
+    while (node := graph.nodes[ref.node]).op in ("Identity", "IdentityN"):
+        ref = node.inputs[ref.port]
+    return ref
+
+
+def _classify(loop: Loop, body: Graph, inputs: list[Any], needed: set[int]) -> _Variables:
+    variables = _Variables(list(inputs))
+    sources = [_source(body, ref) for ref in body.outputs]
+    invariant = {
+        ref: x for ref, source, x in zip(body.inputs, sources, inputs, strict=True) if ref == source
+    }
+    for port in sorted(needed):
+        initial, argument = inputs[port], body.inputs[port]
+        if argument in invariant:
+            continue
+        if isinstance(initial, TensorList):
+            variables.seen[port] = LoopList(initial.size)
+        elif (
+            not initial.is_float
+            and not initial.rank
+            and scalar(initial) is not None
+            and (step := _increment(body, argument, sources[port], invariant))
+        ):
+            start = scalar(initial)
+            variables.counters[port] = start, step
+            count = loop.counter if step == 1 else apply("multiply", loop.counter, step)
+            count = count if start == 0 else apply("add", count, constant(start))
+            variables.seen[port] = build.cast(count, initial.dtype)
+            continue
+        else:
+            variables.seen[port] = loop.state(port, initial)
+        variables.changing.append(port)
+    return variables
+
+
+def _increment(body: Graph, argument: Ref, result: Ref, invariant: dict[Ref, Any]) -> int | None:
+    """The constant that each step adds to a variable, if that is all that happens to it."""
+    node = body.nodes[result.node]
+    operands = [_source(body, ref) for ref in node.inputs]
+    if node.op in ("Add", "AddV2") and operands[1] == argument:
+        operands.reverse()
+    if node.op not in ("Add", "AddV2", "Sub") or operands[0] != argument:
+        return None
+    other = body.nodes[operands[1].node]
+    amount = constant(other.attrs["value"]) if other.op == "Const" else invariant.get(operands[1])
+    step = scalar(amount) if amount and not amount.rank else None
+    return step * (-1 if node.op == "Sub" else 1) if isinstance(step, int) else None
+
+
+def _limits(condition: Value, variables: _Variables) -> tuple[list[Dim], list[Value]]:
+    """Bounds on the number of steps: those that shapes give, and those that the data gives."""
+    counters = {uncast(variables.seen[port]): rule for port, rule in variables.counters.items()}
+    bounds, pending = [], [condition]
+    while pending:
+        term = pending.pop()
+        if term.op == "logical_and":
+            pending += term.args
+        elif scalar(term) != 1:
+            bounds += _terms_of_minimum(_bound(term, counters))
+    fixed = [scalar(bound) for bound in bounds if bound.op == "constant"]
+    return fixed, [bound for bound in bounds if bound.op != "constant"]
+
+
+def _bound(term: Value, counters: dict[Value, tuple[Dim, int]]) -> Value:
+    comparison = as_comparison(term)
+    for side in (0, 1) if comparison else ():
+        assert comparison
+        counter, limit = uncast(comparison[side]), uncast(comparison[1 - side])
+        start, step = counters.get(counter, (0, 0))
+        rising = comparison.holds == (side == 0)
+        if step and (step > 0) == rising and not limit.rank and not limit.scopes >= counter.scopes:
+            limit = build.cast(limit, "int32")
+            distance = limit if start == 0 else apply("subtract", limit, constant(start))
+            distance = distance if rising else apply("negative", distance)
+            extra = abs(step) - comparison.holds
+            distance = apply("add", distance, extra) if extra else distance
+            return apply("floor_divide", distance, abs(step)) if abs(step) > 1 else distance
+    raise ValueError("its condition is not a counter that runs to a fixed limit")
+
+
+def _terms_of_minimum(bound: Value) -> list[Value]:
+    if uncast(bound).op != "minimum":
+        return [bound]
+    return [term for arg in uncast(bound).args for term in _terms_of_minimum(arg)]
+
+
+def _reads_step(loop: Loop, value: Value) -> bool:
+    return (
+        value.op == "take"
+        and uncast(value.args[1]) == loop.counter
+        and loop.scope not in value.args[0].scopes
+    )
+
+
+def _length(loop: Loop, fixed: list[Dim], results: list[Value], written: list[TensorList]) -> Dim:
+    """How many steps the scan takes. The data may stop it sooner."""
+    if not fixed:  # TensorFlow fails on a step past the end of a sequence, so none can be needed
+        reads = [value for value in within(loop.scope, results) if _reads_step(loop, value)]
+        fixed = [value.args[0].shape[value["axis"]] for value in reads]
+        fixed += [items.size for items in written if items.size not in (None, 1)]
+    fixed = [size for size in fixed if not sizes.is_measured(size)]
+    require(fixed, "no shape limits its number of steps")
+    length = fixed[0]
+    for size in fixed[1:]:
+        length = sizes.minimum(length, size)
+    return sizes.maximum(length, 0, filled=True)
+
+
+def _steps_run(length: Dim, measured: list[Value]) -> Value:
+    count = constant(length)
+    for bound in measured:
+        count = apply("minimum", count, apply("maximum", build.cast(bound, "int32"), 0))
+    return count
+
+
+def _overwrites(items: TensorList, index: Value) -> bool:
+    """Keras's recurrent layers keep their last output by writing each one to a list of one."""
+    return items.size == 1 and scalar(index) == 0
+
+
+def _blank(element: Value) -> Value:
+    return build.full(element.shape, 0, element.dtype)
+
+
+def _scan(
+    loop: Loop,
+    length: Dim,
+    measured: list[Value],
+    updates: dict[Value, Value],
+    outputs: list[Value],
+) -> tuple[dict[Value, Value], list[Value]]:
+    def read_as_sequence(value: Value) -> Value | None:
+        if not _reads_step(loop, value):
+            return None
+        rows = build.cut(build.move_axis(value.args[0], value["axis"], 0), 0, 0, length)
+        return loop.element(build.reshape(rows, (length, *value.shape)))
+
+    def draw_outside(value: Value) -> Value | None:
+        if value.op != "dropout":
+            return None
+        return apply("multiply", value.args[0], loop.element(dropout_factors(value, [length])))
+
+    def rewritten(rule: Callable[[Value], Value | None]) -> tuple[dict[Value, Value], list[Value]]:
+        values = build.rewrite([*updates.values(), *outputs], rule, scope=loop.scope)
+        return dict(zip(updates, values, strict=False)), values[len(updates) :]
+
+    if not all(_changes_nothing(loop, bound, updates, outputs) for bound in measured):
+        running = apply("less", loop.counter, _steps_run(length, measured))
+        updates = {state: apply("where", running, new, state) for state, new in updates.items()}
+        outputs = [apply("where", running, output, 0) for output in outputs]
+    updates, outputs = rewritten(read_as_sequence)
+    results = lift_loop(loop, length, updates, outputs)
+    finals, stacks = results or loop.scan(length, *rewritten(draw_outside))
+    return dict(zip(updates, finals, strict=True)), stacks
+
+
+def _changes_nothing(
+    loop: Loop, bound: Value, updates: dict[Value, Value], outputs: list[Value]
+) -> bool:
+    """Whether `bound` is the longest row's length, and rows that have ended idle anyway."""
+    lengths = reduced_lengths(without_floor(bound))
+
+    def held(value: Value) -> Value | None:
+        guard = as_guard(value)
+        return (
+            guard.held if guard and (guard.step, guard.lengths) == (loop.counter, lengths) else None
+        )
+
+    return all(held(new) == state for state, new in updates.items()) and all(
+        zeros and is_zero(zeros) for zeros in map(held, outputs)
+    )
+
+
+def _append(
+    items: TensorList, index: Value, rows: Value, variables: _Variables, may_stop: bool
+) -> TensorList:
+    """The list after a loop has written these rows, one for each step."""
+    require(items.size is not None or not may_stop, "the length of its list depends on the data")
+    rules = [
+        rule
+        for port, rule in variables.counters.items()
+        if uncast(variables.seen[port]) == uncast(index)
+    ]
+    if (items.filled, 1) in rules:
+        return items.extended(rows)
+    require((items.filled + rows.shape[0] - 1, -1) in rules, "it does not fill its list in order")
+    return items.extended(build.flip(rows, 0))

@@ -1,0 +1,68 @@
+"""What an import did, for its user."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    """One input or output. The model's tensor is the graph's, transposed by `permutation`."""
+
+    name: str
+    shape: tuple[int | None, ...]  # as the model has it
+    dtype: str
+    permutation: tuple[int, ...]
+
+    @property
+    def transposed(self) -> bool:
+        return self.permutation != tuple(range(len(self.permutation)))
+
+    def __str__(self) -> str:
+        note = f", the graph's axes {self.permutation}: now batch-first" if self.transposed else ""
+        return f"{self.name}  {self.dtype} {self.shape}{note}"
+
+
+@dataclass(frozen=True)
+class LSTMReport:
+    """One `BlockLSTM` layer."""
+
+    name: str
+    units: int
+    forget_bias: float
+    cell_clip: float | None
+    use_peephole: bool
+    go_backwards: bool
+
+    def __str__(self) -> str:
+        options = (f"{key}={value}" for key, value in vars(self).items() if key != "name")
+        return f"{self.name}  {', '.join(options)}"
+
+
+@dataclass(frozen=True)
+class ImportReport:
+    """The model's inputs and outputs in order, its LSTMs, and how its data may be batched."""
+
+    inputs: tuple[TensorReport, ...]
+    outputs: tuple[TensorReport, ...]
+    lstms: tuple[LSTMReport, ...]
+    rows_first: bool  # axis 0 of every input and output is the batch
+    rows_independent: bool  # and a batch may be cut anywhere without changing a row's result
+
+    def __str__(self) -> str:
+        lines = []
+        for title, items in (
+            ("Inputs", self.inputs),
+            ("Outputs", self.outputs),
+            ("LSTMs", self.lstms),
+        ):
+            if items:
+                lines += [f"{title}:", *(f"  {item}" for item in items)]
+        if not self.rows_first:
+            lines.append(
+                "Axis 0 is not the batch in every input and output, so `predict` runs its arrays "
+                "as one batch and `fit` needs a dataset of whole batches."
+            )
+        elif not self.rows_independent:
+            lines.append(
+                "A row's result may depend on its batch, so `predict` runs its arrays as one batch."
+            )
+        return "\n".join(lines)

@@ -1,0 +1,242 @@
+"""Follows the batch axis through a graph, to see how its data may be cut into batches."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from keras_seqlayers.convert.symbolic import sizes
+from keras_seqlayers.convert.symbolic.constants import sizes_in
+from keras_seqlayers.convert.symbolic.recurrence import scan_parts
+from keras_seqlayers.convert.symbolic.shapes import ALONG_AXIS, ELEMENTWISE, WINDOWED, axes_of
+from keras_seqlayers.convert.symbolic.sizes import Atom, Dim
+from keras_seqlayers.convert.symbolic.values import Value, walk
+
+
+class Place(NamedTuple):
+    """The rows lie along `axis`, whose size is `outer * rows * inner`."""
+
+    axis: int
+    outer: Dim = 1
+    inner: Dim = 1
+
+
+class Fate(Enum):
+    LOST = "the rows can no longer be told apart"
+    POOLED = "the rows are combined into something that belongs to none of them"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The batch axis of each input and output, or None where it has none."""
+
+    inputs: list[int | None]
+    outputs: list[int | None]
+    independent: bool
+
+
+def find_rows(inputs: list[Value], outputs: list[Value]) -> Rows:
+    order = walk([*inputs, *outputs])
+    axes = _input_axes(inputs, order)
+    batch_sizes = [x.shape[axis] for x, axis in axes.items()]
+    tracker = _Tracker(order, axes, _equal_symbols(order, batch_sizes))
+    batch = {leaf for size in batch_sizes for leaf in sizes.leaves(tracker.canonical(size))}
+    # A fixed batch size may be baked into constants, where nothing marks it.
+    fixed = any(isinstance(size, int) and size != 1 for size in batch_sizes)
+    independent = not (
+        fixed or tracker.coupled or any(tracker.counts_rows(v, batch) for v in order)
+    )
+    return Rows(
+        [axes.get(x) for x in inputs], [tracker.batch_axis(y, batch) for y in outputs], independent
+    )
+
+
+def _input_axes(inputs: list[Value], order: list[Value]) -> dict[Value, int]:
+    """The axis that most recurrences take as their batch, else one that meets it, else axis 0."""
+    same = _equal_symbols(order, [])
+    tracks = {
+        x: [_Tracker(order, {x: axis}, same) for axis in range(x.rank)]
+        for x in inputs
+        if x.rank > 1
+    }
+    axes = {x: 0 for x in inputs if x.rank}
+    settled = []
+    for x, options in tracks.items():
+        scores = [track.recurrences() for track in options]
+        if max(scores):
+            axes[x] = scores.index(max(scores))
+            settled.append(options[axes[x]])
+    for x, options in tracks.items():
+        if not any(track in settled for track in options):
+            axes[x] = next(
+                (a for a, track in enumerate(options) if any(map(track.meets, settled))), 0
+            )
+    return axes
+
+
+def _equal_symbols(order: list[Value], also: list[Dim]) -> dict[Atom, Dim]:
+    """One name for each set of input sizes that the graph expects to be equal."""
+    groups = [also]
+    for value in order:
+        if value.op in ELEMENTWISE or value.op in ("concatenate", "select"):
+            shapes = (arg.shape[::-1] for arg in value.args[value.op == "select" :])
+            columns = list(itertools.zip_longest(*shapes, fillvalue=1))[::-1]
+            groups += [
+                list(c) for axis, c in enumerate(columns) if axis != value.params.get("axis")
+            ]
+    names: dict[Dim, Dim] = {}
+    for group in groups:
+        members = [names.get(size, size) for size in group if sizes.is_symbol(size)]
+        if len(set(members)) > 1:
+            names = {k: members[0] if v in members else v for k, v in names.items()}
+            names |= dict.fromkeys(members, members[0])
+    return {
+        atom: name for size, name in names.items() if size != name for atom in sizes.leaves(size)
+    }
+
+
+class _Tracker:
+    """Where some axes of the inputs go. A value that has no place is the same for every row."""
+
+    def __init__(self, order: list[Value], axes: dict[Value, int], same: dict[Atom, Dim]) -> None:
+        self.order, self.same, self.coupled = order, same, False
+        self.places: dict[Value, Place | Fate] = {x: Place(axis) for x, axis in axes.items()}
+        while self._sweep():  # a loop's state takes the place of its next value too
+            pass
+
+    def canonical(self, dim: Dim) -> Dim:
+        return sizes.substitute(dim, self.same)
+
+    def _sweep(self) -> bool:
+        again = False
+        for value in self.order:
+            if value.op == "scan":
+                for state, update in zip(*scan_parts(value)[:2], strict=True):
+                    again |= self._join(state, self.places.get(update))
+            elif value.op == "item" and value.args[0].op == "scan":
+                self._join(value, self._scan_result(value.args[0], value["index"]))
+            else:
+                for index, arg in enumerate(value.args):
+                    place = self.places.get(arg)
+                    self._join(
+                        value,
+                        self._follow(value, index, place) if isinstance(place, Place) else place,
+                    )
+        return again
+
+    def _join(self, value: Value, place: Place | Fate | None) -> bool:
+        self.coupled |= place is Fate.POOLED
+        before = self.places.get(value)
+        if place not in (None, Fate.POOLED, before):
+            self.places[value] = place if before is None and place is not None else Fate.LOST
+        return self.places.get(value) != before
+
+    def _scan_result(self, scan: Value, index: int) -> Place | Fate | None:
+        states, _, outputs = scan_parts(scan)
+        place = self.places.get((*states, *outputs)[index])
+        stacked = index >= len(states) and isinstance(place, Place)
+        return (
+            place._replace(axis=place.axis + 1) if stacked and isinstance(place, Place) else place
+        )
+
+    def _follow(self, value: Value, index: int, place: Place) -> Place | Fate:
+        if value.op == "reshape":
+            return self._reshaped(value, place)
+        if value.op in ("softmax", "log_softmax", "cumsum", "cumprod", "flip", "argsort"):
+            self.coupled |= place.axis == value["axis"]
+            return place
+        axis = _next_axis(value, index, place.axis)
+        return axis if isinstance(axis, Fate) else place._replace(axis=axis)
+
+    def _reshaped(self, value: Value, place: Place) -> Place | Fate:
+        old, new = ([self.canonical(size) for size in v.shape] for v in (value.args[0], value))
+        before = place.outer * sizes.product(old[: place.axis])
+        after = place.inner * sizes.product(old[place.axis + 1 :])
+        options = []
+        for axis in range(len(new)):
+            outer = sizes.quotient(before, sizes.product(new[:axis]))
+            inner = sizes.quotient(after, sizes.product(new[axis + 1 :]))
+            if outer is not None and inner is not None:
+                options.append(Place(axis, outer, inner))
+        # Several fit only a batch of one row, which is best placed on an axis of its own.
+        return min(options, key=lambda option: option[1:] != (1, 1), default=Fate.LOST)
+
+    def recurrences(self) -> int:
+        """How many LSTMs and loops with a state treat these axes as their batch."""
+        carried = (v for v in self.order if v.op in ("lstm", "state"))
+        return sum(isinstance(self.places.get(value), Place) for value in carried)
+
+    def meets(self, other: "_Tracker") -> bool:
+        return any(
+            isinstance(p, Place) and other.places.get(v) == p for v, p in self.places.items()
+        )
+
+    def _mention(self, dims: Iterable[Dim], batch: set[Atom]) -> list[int]:
+        return [i for i, dim in enumerate(dims) if sizes.leaves(self.canonical(dim)) & batch]
+
+    def counts_rows(self, value: Value, batch: set[Atom]) -> bool:
+        """Whether `value` depends on how many rows there are, other than by having that many."""
+        if value.op == "constant":
+            return value.data.dtype == object and bool(self._mention(value.data.flat, batch))
+        if value.op not in ("reshape", "broadcast_to") and self._mention(
+            sizes_in(value.params.values()), batch
+        ):
+            return True
+        axes, place = self._mention(value.shape, batch), self.places.get(value)
+        if isinstance(place, Place):
+            return bool(set(axes) - {place.axis})
+        sums_them = (
+            value.dtype and not axes and any(self._mention(a.shape, batch) for a in value.args)
+        )
+        return (
+            bool(sums_them)
+            or len(axes) > 1
+            or (value.op in ALONG_AXIS and bool(set(axes) & set(axes_of(value))))
+        )
+
+    def batch_axis(self, value: Value, batch: set[Atom]) -> int | None:
+        place = self.places.get(value)
+        if place is None:
+            whole = [
+                a for a in self._mention(value.shape, batch) if sizes.is_symbol(value.shape[a])
+            ]
+            return whole[0] if whole else None
+        return place.axis if isinstance(place, Place) and place.outer == 1 else None
+
+
+def _next_axis(value: Value, index: int, axis: int) -> int | Fate:
+    """Where an axis of one of `value`'s arguments goes."""
+    op, arg = value.op, value.args[index]
+    aligned = axis + value.rank - arg.rank
+    if op in ALONG_AXIS:
+        along = Fate.LOST if op in ("slice", "concatenate") else Fate.POOLED
+        return along if axis in axes_of(value) else axis
+    if op in WINDOWED or op in ("lstm", "lstm_cell"):
+        is_data = index < (1 if op in WINDOWED else 4)
+        return 0 if axis == 0 and is_data else Fate.LOST
+    match op:
+        case "transpose":
+            return value["axes"].index(axis)
+        case "select" | "item":
+            return axis
+        case "tile" | "pad":
+            return axis if value.shape[axis] == arg.shape[axis] else Fate.LOST
+        case "element":
+            return axis - 1 if axis else Fate.LOST
+        case "matmul":
+            return Fate.POOLED if axis == arg.rank - 1 - index else aligned
+        case "einsum":
+            terms, result = value["equation"].split("->")
+            letter = terms.split(",")[index][axis]
+            return result.index(letter) if letter in result else Fate.POOLED
+        case "take" if index == 1:
+            return value["axis"] + axis
+        case "take":
+            return (
+                Fate.POOLED if axis == value["axis"] else axis if axis < value["axis"] else aligned
+            )
+        case "pick" | "reverse_sequence":
+            return axis if index or not axis else Fate.LOST if axis == 1 else aligned
+    keeps_axes = op in ("broadcast_to", "dropout", "batch_norm", "gate", "cond", "state")
+    return aligned if keeps_axes or op in ELEMENTWISE else Fate.LOST

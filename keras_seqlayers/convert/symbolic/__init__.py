@@ -1,0 +1,1 @@
+"""The graph as expressions whose shapes are known in terms of the inputs' sizes."""

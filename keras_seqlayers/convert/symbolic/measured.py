@@ -1,0 +1,70 @@
+"""Tensors whose width is read from data, such as a sequence mask as wide as the largest length.
+
+No backend can compile such a shape. But these tensors are functions of the position along that
+axis, so where one meets an axis of an ordinary size, it can be computed at just those positions.
+"""
+
+from keras_seqlayers.convert.symbolic import build, sizes
+from keras_seqlayers.convert.symbolic.build import apply
+from keras_seqlayers.convert.symbolic.patterns import unit_reshape
+from keras_seqlayers.convert.symbolic.shapes import ELEMENTWISE, with_size
+from keras_seqlayers.convert.symbolic.sizes import Dim
+from keras_seqlayers.convert.symbolic.values import Value
+
+
+def width_of(dim: Dim) -> Value:
+    """The scalar tensor that holds a measured size."""
+    atom = sizes.as_atom(dim)
+    if atom is None or atom.kind != "measured":
+        raise ValueError("it computes with a size that depends on the data")
+    return atom.operands[0]
+
+
+def sample(value: Value, axis: int, positions: Value) -> Value:
+    """The elements of `value` at these positions of its measured axis."""
+    shape = with_size(value.shape, axis, positions.shape[0])
+    if value.op == "arange":
+        return positions
+    if value.op in ELEMENTWISE:
+        args = [_sample_operand(arg, axis + arg.rank - value.rank, positions) for arg in value.args]
+        return build.make(value.op, *args, **value.params)
+    x = value.args[0]
+    if value.op == "broadcast_to":
+        return build.broadcast_to(_sample_operand(x, axis + x.rank - value.rank, positions), shape)
+    if value.op == "transpose":
+        return build.transpose(sample(x, value["axes"][axis], positions), value["axes"])
+    if value.op == "reshape" and (places := unit_reshape(value)):
+        source = next(source for source, target in places.items() if target == axis)
+        return build.reshape(sample(x, source, positions), shape)
+    if value.op == "flip" and value["axis"] == axis:
+        last = apply("subtract", width_of(value.shape[axis]), 1)
+        return sample(x, axis, apply("subtract", last, positions))
+    raise ValueError(f"the size of {value.name!r} depends on the data")
+
+
+def _sample_operand(x: Value, axis: int, positions: Value) -> Value:
+    return sample(x, axis, positions) if axis >= 0 and sizes.is_measured(x.shape[axis]) else x
+
+
+def meet(operands: tuple[Value, ...], broadcasts: bool = True) -> list[Value]:
+    """The operands of an elementwise op, with measured axes given the size of those they meet."""
+    met = list(operands)
+    for index, x in enumerate(operands):
+        for axis in range(-x.rank, 0):
+            others = (y.shape[axis] for y in operands if y.rank >= -axis)
+            size = next((n for n in others if n != 1 and not sizes.is_measured(n)), None)
+            if size is not None and sizes.is_measured(x.shape[axis]):
+                positions = build.arange(size)
+                if broadcasts:  # TensorFlow repeats a mask whose width happens to be 1
+                    single = apply("equal", width_of(x.shape[axis]), 1)
+                    positions = apply("where", single, 0, positions)
+                met[index] = sample(met[index], axis + x.rank, positions)
+    return met
+
+
+def zero_extend(x: Value, size: Dim) -> Value:
+    """`x`, whose first axis is measured, with zeros after it up to `size`."""
+    positions = build.arange(size)
+    rows = sample(x, 0, positions)
+    present = apply("less", positions, width_of(x.shape[0]))
+    return apply("where", build.reshape(present, [size] + [1] * (x.rank - 1)), rows, 0)

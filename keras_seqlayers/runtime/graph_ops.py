@@ -1,0 +1,105 @@
+"""The layers that hold what an imported graph has besides native layers."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_seqlayers.layers.saved_format import VersionedLayer, register
+from keras_seqlayers.layers.time_axis import Tensor
+from keras_seqlayers.runtime import program as programs
+from keras_seqlayers.runtime.kernels import available
+
+
+@dataclass(frozen=True)
+class _Definition:
+    """Keeps the config's lists and dicts from Keras and TensorFlow, which would track each one."""
+
+    program: programs.Program
+    weight_specs: list[dict[str, Any]]
+    output_specs: list[dict[str, Any]]
+
+
+@register
+class GraphOps(VersionedLayer):
+    """A connected run of a graph's ordinary ops. `import_tf_graph` makes these.
+
+    Args:
+        program: The steps, which can name only ops of the table. See `runtime.program`.
+        weight_specs: The `name`, `shape`, `dtype` and `trainable` of each weight. The program
+            knows them as `w0`, `w1` and so on.
+        output_specs: The `shape` and `dtype` of each output, and as `mask` the index of the
+            input whose mask it keeps, or None.
+
+    Call arguments:
+        inputs: A tensor or a list of them, as the program has inputs.
+    """
+
+    def __init__(
+        self,
+        program: programs.Program,
+        weight_specs: list[dict[str, Any]],
+        output_specs: list[dict[str, Any]],
+        **kwargs: Any,
+    ) -> None:
+        # The graph's own dtypes hold, whatever the policy.
+        super().__init__(**{"dtype": "float32", **kwargs, "autocast": False})
+        programs.check(program)
+        self._definition = _Definition(program, weight_specs, output_specs)
+        self.stored = [self._add_stored(**spec) for spec in weight_specs]
+        self.built = True
+
+    def _add_stored(self, name: str, shape: list[int], dtype: str, trainable: bool) -> Any:
+        return self.add_weight(
+            shape=tuple(shape),
+            initializer="zeros",
+            dtype=available(dtype),
+            trainable=trainable,
+            autocast=False,
+            name=name,
+        )
+
+    @property
+    def op_names(self) -> list[str]:
+        """The op of every step, in order."""
+        return [step["op"] for step in programs.all_steps(self._definition.program)]
+
+    def call(self, inputs: Any) -> Any:
+        given = tree.flatten(inputs)
+        weights = {f"w{i}": ops.convert_to_tensor(w) for i, w in enumerate(self.stored)}
+        outputs: list[Tensor] = []
+        for output in programs.run(self._definition.program, weights, *given):
+            # A step that changes nothing may return its argument, and with it that one's mask.
+            shared = any(output is other for other in (*given, *weights.values(), *outputs))
+            outputs.append(ops.copy(output) if shared else output)
+        return _bare_if_single(outputs)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        if previous_mask is None:
+            return None
+        masks = tree.flatten(previous_mask)
+        sources = (spec["mask"] for spec in self._definition.output_specs)
+        return _bare_if_single([None if index is None else masks[index] for index in sources])
+
+    def compute_output_spec(self, inputs: Any) -> Any:
+        specs = self._definition.output_specs
+        return _bare_if_single([keras.KerasTensor(s["shape"], s["dtype"]) for s in specs])
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **copy.deepcopy(vars(self._definition))}
+
+
+@register
+class GraphLoop(GraphOps):
+    """A graph's while loop, which scans its body over time. It owns the weights in that body."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # XLA cannot compile TensorFlow's own gradient of a loop of unknown length.
+        self.supports_jit = keras.backend.backend() != "tensorflow"
+
+
+def _bare_if_single(items: list[Any]) -> Any:
+    return items[0] if len(items) == 1 else items

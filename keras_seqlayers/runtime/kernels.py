@@ -1,0 +1,143 @@
+"""The closed table of everything that a saved program can run.
+
+A kernel takes tensors by position and plain parameters by keyword. Names and parameters are part
+of the saved format.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_seqlayers.layers.time_axis import Tensor
+from keras_seqlayers.lstm.loop import scan_states
+
+Kernel = Callable[..., Any]
+
+UNARY = (
+    *("abs", "negative", "sign", "square", "sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log"),
+    *("log1p", "floor", "ceil", "round", "sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh"),
+    *("cosh", "tanh", "arcsinh", "arccosh", "arctanh", "erf", "sigmoid", "relu", "relu6", "elu"),
+    *("selu", "softplus", "softsign", "leaky_relu", "stop_gradient", "copy"),
+)
+BINARY = (
+    *("add", "subtract", "multiply", "divide", "divide_no_nan", "floor_divide", "mod", "power"),
+    *("maximum", "minimum", "arctan2"),
+)
+PREDICATES = (
+    *("isnan", "isinf", "isfinite", "logical_not", "logical_and", "logical_or", "equal"),
+    *("not_equal", "less", "less_equal", "greater", "greater_equal"),
+)
+REDUCTIONS = ("sum", "mean", "prod", "max", "min", "all", "any")
+_OTHER_KERAS_OPS = (
+    *("where", "matmul", "reshape", "transpose", "broadcast_to", "tile", "flip", "pad", "take"),
+    *("softmax", "log_softmax", "cumsum", "cumprod", "argsort", "argmax", "argmin", "conv"),
+    *("depthwise_conv", "max_pool", "average_pool"),
+)
+
+KERNELS: dict[str, Kernel] = {
+    name: getattr(ops, name) for name in UNARY + BINARY + PREDICATES + REDUCTIONS + _OTHER_KERAS_OPS
+}
+
+
+def kernel(function: Kernel) -> Kernel:
+    KERNELS[function.__name__.removeprefix("_")] = function
+    return function
+
+
+def available(dtype: str) -> str:
+    """`dtype`, or its 32-bit form where the backend has no 64-bit one."""
+    return keras.backend.result_type(dtype) if keras.backend.backend() == "jax" else dtype
+
+
+@kernel
+def _constant(*, values: list[Any], shape: list[int], dtype: str) -> Tensor:
+    if all(isinstance(value, int | float) for value in values):
+        return ops.reshape(ops.convert_to_tensor(values, available(dtype)), shape)
+    sizes = ops.stack([ops.convert_to_tensor(value, "int32") for value in values])
+    return ops.reshape(_cast(sizes, dtype=dtype), shape)
+
+
+@kernel
+def _cast(x: Tensor, *, dtype: str) -> Tensor:
+    return ops.cast(x, available(dtype))
+
+
+@kernel
+def _arange(*, size: Any) -> Tensor:
+    return ops.arange(size, dtype="int32")
+
+
+@kernel
+def _concatenate(*parts: Tensor, axis: int) -> Tensor:
+    return ops.concatenate(parts, axis)
+
+
+@kernel
+def _einsum(*operands: Tensor, equation: str) -> Tensor:
+    return ops.einsum(equation, *operands)
+
+
+@kernel
+def _slice(x: Tensor, *, axis: int, start: Any, stop: Any, step: int) -> Tensor:
+    return x[(slice(None),) * axis + (slice(start, stop, step),)]
+
+
+@kernel
+def _select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """Whole rows of `x` or of `y`."""
+    return ops.where(ops.reshape(condition, [-1] + [1] * (len(x.shape) - 1)), x, y)
+
+
+@kernel
+def _pick(x: Tensor, indices: Tensor) -> Tensor:
+    """`x[row, indices[row]]` for every row."""
+    rows, width, *rest = ops.shape(x)
+    starts = ops.arange(rows, dtype="int32") * width
+    starts = ops.reshape(starts, [rows] + [1] * (len(indices.shape) - 1))
+    # The clip keeps a bad index from reading another row.
+    within = ops.maximum(ops.minimum(ops.cast(indices, "int32"), _scalar(width - 1)), 0)
+    within = ops.reshape(within, [rows, *ops.shape(indices)[1:]])
+    return ops.take(ops.reshape(x, [rows * width, *rest]), starts + within, axis=0)
+
+
+@kernel
+def _reverse_sequence(x: Tensor, lengths: Tensor) -> Tensor:
+    """Each row of a batch-major `x` with its first `lengths[row]` steps reversed."""
+    steps = ops.arange(ops.shape(x)[1], dtype="int32")[None]
+    lengths = ops.cast(lengths, "int32")[:, None]
+    return _pick(x, ops.where(steps < lengths, lengths - 1 - steps, steps))
+
+
+@kernel
+def _cond(*, blocks: list[Kernel], condition: Any) -> Tensor:
+    otherwise, then = blocks
+    if isinstance(condition, int):
+        return (then if condition else otherwise)()[0]
+    return ops.cond(ops.not_equal(condition, 0), lambda: then()[0], lambda: otherwise()[0])
+
+
+@kernel
+def _scan(
+    *operands: Tensor, blocks: list[Kernel], length: Any, states: int, outputs: list[Any]
+) -> list[Tensor]:
+    """Runs `body(step number, *states, *elements) -> (*states, *outputs)` along the sequences.
+
+    The operands are the initial states and then the sequences. The results are the final states
+    and then the stacked outputs, whose shapes and dtypes for one step are given.
+    """
+    (body,) = blocks
+
+    def advance(previous: list[Tensor], step: list[Tensor]) -> list[Tensor]:
+        results = body(step[0], *previous[:states], *step[1:])
+        return [ops.cast(new, old.dtype) for new, old in zip(results, previous, strict=True)]
+
+    blanks = [ops.zeros(tuple(shape), available(dtype)) for shape, dtype in outputs]
+    sequences = [_arange(size=length), *operands[states:]]
+    history = scan_states(advance, [*operands[:states], *blanks], sequences)
+    return [stack[-1] for stack in history[:states]] + [stack[1:] for stack in history[states:]]
+
+
+def _scalar(size: Any) -> Tensor:
+    return ops.convert_to_tensor(size, "int32")

@@ -1,0 +1,68 @@
+"""A model for graphs whose data must not be cut into batches along axis 0."""
+
+from typing import Any
+
+import keras
+from keras import tree
+
+from keras_seqlayers.layers.saved_format import register
+
+_DEFAULT_BATCH_SIZE = 32  # Keras's
+
+
+@register
+class WholeBatchModel(keras.Model):
+    """A functional model whose `predict` runs all the arrays that it is given at once.
+
+    `predict`, `evaluate` and `fit` cut arrays along axis 0. That silently changes the result if
+    rows affect each other, or if axis 0 is not the batch. `import_tf_graph` returns this class for
+    such graphs. A dataset or generator is taken as it comes: its batches are the caller's choice.
+
+    Args:
+        rows_first: Whether axis 0 of every input and output is the batch. Only then can `fit` and
+            `evaluate` take more than one batch of arrays.
+    """
+
+    def __init__(self, *args: Any, rows_first: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.rows_first = rows_first
+
+    def predict(self, x: Any, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        fixed_size = self.inputs[0].shape[:1] if self.rows_first else ()
+        if _are_arrays(x) and not (batch_size and fixed_size == (batch_size,)):
+            return self.predict_on_batch(x)
+        return super().predict(x, batch_size, *args, **kwargs)
+
+    def evaluate(
+        self, x: Any = None, y: Any = None, batch_size: int | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self.rows_first and _are_arrays(x):
+            _refuse_cutting("evaluate", (x, y), batch_size)
+        return super().evaluate(x, y, batch_size, *args, **kwargs)
+
+    def fit(
+        self, x: Any = None, y: Any = None, batch_size: int | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self.rows_first and _are_arrays(x):
+            # Even with a single batch, shuffling and the validation split work along axis 0.
+            _refuse_cutting("fit", (x, y), 0)
+        return super().fit(x, y, batch_size, *args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "rows_first": self.rows_first}
+
+
+def _are_arrays(data: Any) -> bool:
+    return all(hasattr(item, "shape") for item in tree.flatten(data))
+
+
+def _refuse_cutting(method: str, data: Any, batch_size: int | None) -> None:
+    most = _DEFAULT_BATCH_SIZE if batch_size is None else batch_size
+    shapes = [tuple(item.shape) for item in tree.flatten(data) if item is not None]
+    if any(not shape or shape[0] > most for shape in shapes):
+        raise ValueError(
+            f"`{method}` would cut the arrays along axis 0, which is not the batch in all of this "
+            "model's inputs and outputs. Pass a dataset of whole batches, or call `train_on_batch` "
+            "or `test_on_batch`. If the graph was imported with `batch_first=False`, the default "
+            f"may help. Received: arrays of shapes {shapes}"
+        )

@@ -43,10 +43,9 @@ class Encoded:
 
     def explain(self, error: Exception) -> str:
         """TensorFlow's complaint in one line, with the nodes under their own names."""
-        text = getattr(error, "message", str(error))
-        text = " ".join(
-            text.rpartition("Graph execution error:")[2].partition("Original stack")[0].split()
-        )
+        # A session's own error wraps the op's in a Python stack trace.
+        cause = error.__context__ if isinstance(error.__context__, tf.errors.OpError) else error
+        text = " ".join(getattr(cause, "message", str(cause)).split())
         names = {plain: name for name, plain in self._names.items()}
         return re.sub(r"\bn\d+\b", lambda found: names.get(found[0], found[0]), text)[:400]
 

@@ -181,3 +181,12 @@ def placeholder_node(name: str, dtype: str, shape: Shape) -> Node:
 
 def identity_node(name: str, source: Ref, dtype: str, controls: Iterable[str] = ()) -> Node:
     return Node(name, "Identity", [source], {"T": dtype}, [dtype], list(controls))
+
+
+def shape_fits(sizes: tuple[int, ...], shape: Shape) -> bool:
+    """Whether an array with these sizes has that shape."""
+    if shape is None:
+        return True
+    return len(sizes) == len(shape) and all(
+        b in (None, a) for a, b in zip(sizes, shape, strict=True)
+    )

@@ -43,6 +43,4 @@ SHAPE_ONLY_OPS = _names("""
     AudioSpectrogram DecodeRaw DecodeWav Mfcc ParseExample ParseExampleV2 ParseSingleExample
     RandomUniform SparseToDense StatelessRandomUniform StatelessRandomUniformV2 StringSplit
     StringSplitV2 StringToHashBucket StringToHashBucketFast StringToHashBucketStrong StringToNumber
-    FIFOQueueV2 PaddingFIFOQueueV2 RandomShuffleQueueV2 QueueDequeueV2 QueueDequeueManyV2
-    QueueDequeueUpToV2
 """)

@@ -23,7 +23,8 @@ class Reference:
 
     def __init__(self, graph: Graph) -> None:
         graph = graph.copy()
-        self.inputs, self.cleared = graph.inputs, _clear_unset_steps(graph)
+        self.inputs, self.outputs = graph.inputs, graph.outputs
+        self.cleared = _clear_unset_steps(graph)
         self.encoded = Encoded(graph, PURE_OPS)
         try:
             self.loaded = self.encoded.load()
@@ -31,13 +32,14 @@ class Reference:
             problem = self.encoded.explain(error)
             raise GraphImportError(f"TensorFlow itself refuses the graph: {problem}") from None
 
-    def run(self, arrays: Sequence[np.ndarray], fetches: Sequence[Ref]) -> list[np.ndarray]:
+    def run(self, arrays: Sequence[np.ndarray], fetches: Sequence[Ref] = ()) -> list[np.ndarray]:
+        """The values of `fetches`, by default the graph's outputs."""
         config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
         config.operation_timeout_in_ms = _TIMEOUT_MS
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
         feeds = dict(zip(map(self.encoded.tensor, self.inputs), arrays, strict=True))
-        names = [self.encoded.tensor(self.cleared.get(ref, ref)) for ref in fetches]
+        names = [self.encoded.tensor(self.cleared.get(ref, ref)) for ref in fetches or self.outputs]
         try:
             with tf.compat.v1.Session(graph=self.loaded, config=config) as session:
                 results = session.run(names, feeds | self.encoded.feeds)

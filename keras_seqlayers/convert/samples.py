@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_seqlayers.convert.errors import GraphImportError
-from keras_seqlayers.convert.graph import Graph, Node, Ref
+from keras_seqlayers.convert.graph import Graph, Node, Ref, shape_fits
 from keras_seqlayers.convert.prepare.tracing import CARRIERS, Constants, downstream
 from keras_seqlayers.convert.readers.tensors import numpy_dtype
 
@@ -55,7 +55,11 @@ def guess_inputs(
             shapes = [
                 _fill(spec.shape, axes, swap) for spec, swap in zip(inputs, layout, strict=True)
             ]
-            steps = [_steps(spec, shapes, layout, shorter) for spec in inputs]
+            steps = [
+                _shortened(_steps(len(spec.shape), inputs, shapes, layout), shorter)
+                * spec.is_length
+                for spec in inputs
+            ]
             if (key := (*shapes, *steps, is_positive)) not in seen:
                 seen.add(key)
                 cases = zip(inputs, shapes, steps, strict=True)
@@ -77,10 +81,8 @@ def given_inputs(graph: Graph, data: Mapping[str, Any] | Sequence[Any]) -> list[
             )
         array, shape = np.asarray(data[keys[0]]), graph.nodes[ref.node].attrs["shape"]
         dtype = numpy_dtype(graph.dtype(ref))
-        fits = len(shape) == array.ndim and all(
-            size in (None, found) for size, found in zip(shape, array.shape, strict=True)
-        )
-        if not fits or not array.size or not np.can_cast(array.dtype, dtype, "same_kind"):
+        fits = array.size and shape_fits(array.shape, shape)
+        if not fits or not np.can_cast(array.dtype, dtype, "same_kind"):
             raise GraphImportError(
                 f"{label!r} takes {dtype} of shape {shape}. The data has {array.dtype} of shape "
                 f"{array.shape}."
@@ -129,22 +131,23 @@ def _fill(shape: tuple[int | None, ...], sizes: Sequence[int], swap: bool) -> tu
 
 
 def _steps(
-    spec: _Input, shapes: list[tuple[int, ...]], layout: Sequence[bool], shorter: float
+    rank: int, inputs: list[_Input], shapes: list[tuple[int, ...]], layout: Sequence[bool]
 ) -> int:
-    """The largest length: the size of the next axis of an input of higher rank, or less.
+    """What lengths of that rank count: the next axis of an input of higher rank."""
+    candidates = []
+    for spec, shape, swap in zip(inputs, shapes, layout, strict=True):
+        if len(shape) > rank and not spec.is_length:
+            axis = 0 if swap and rank == 1 else rank
+            holds_features = axis == len(shape) - 1 and "float" in spec.dtype
+            candidates.append(
+                (spec.shape[axis] is None, not holds_features, len(shape), shape[axis])
+            )
+    return max(candidates)[-1] if candidates else _SMALL_INTEGERS
 
-    Convolution and pooling take steps off, by a number or by a fraction.
-    """
-    if not spec.is_length:
-        return 0
-    rank = len(spec.shape)
-    candidates = (
-        shape[0 if swap and rank == 1 else rank]
-        for shape, swap in sorted(zip(shapes, layout, strict=True), key=lambda p: -np.prod(p[0]))
-        if len(shape) > rank
-    )
-    full = next(candidates, _SMALL_INTEGERS)
-    return max(1, full - shorter if isinstance(shorter, int) else round(full * (1 - shorter)))
+
+def _shortened(steps: int, by: float) -> int:
+    """Convolution and pooling take steps off: a number of them, or a fraction."""
+    return max(1, steps - by if isinstance(by, int) else round(steps * (1 - by)))
 
 
 def _draw(

@@ -10,6 +10,7 @@ from keras_seqlayers.convert.graph import Graph, Node, Ref, Shape, placeholder_n
 from keras_seqlayers.convert.pure_ops import PURE_OPS, SHAPE_ONLY_OPS
 
 _ALLOWED = PURE_OPS | SHAPE_ONLY_OPS
+_DECLARING_OPS = ("Placeholder", "PlaceholderWithDefault", "Variable", "VariableV2", "VarHandleOp")
 
 
 def recorded_shape(graph: Graph, ref: Ref) -> Shape:
@@ -18,14 +19,23 @@ def recorded_shape(graph: Graph, ref: Ref) -> Shape:
     shape = node.shapes[ref.port] if node.shapes else None
     if shape is not None:
         return shape
+    if node.op.startswith("QueueDequeue") and node.inputs:
+        shape = _listed_shape(graph.producer(node.inputs[0]), "shapes", ref.port)
+        is_batch = "Many" in node.op or "UpTo" in node.op
+        return (None, *shape) if is_batch and shape is not None else shape
     if node.op == "ReadVariableOp":
-        node = graph.nodes[node.inputs[0].node]
-    if node.op.startswith(("Placeholder", "Variable", "VarHandleOp")):
-        declared = node.attrs.get("shape")
-    else:
-        listed = node.attrs.get("output_shapes")
-        declared = listed[ref.port] if isinstance(listed, list) and ref.port < len(listed) else None
-    return declared if isinstance(declared, tuple) else None
+        node = graph.producer(node.inputs[0])
+    if node.op == "Const":
+        return getattr(node.attrs["value"], "shape", None)
+    if node.op in _DECLARING_OPS:
+        return node.attrs["shape"]
+    return _listed_shape(node, "output_shapes", ref.port)
+
+
+def _listed_shape(node: Node, attribute: str, port: int) -> Shape:
+    listed = node.attrs.get(attribute)
+    shape = listed[port] if isinstance(listed, list) and port < len(listed) else None
+    return shape if isinstance(shape, tuple) else None
 
 
 def infer_shapes(graph: Graph, refs: Sequence[Ref]) -> list[Shape]:

@@ -7,6 +7,7 @@ from keras import ops, tree
 from keras.layers import Layer
 
 from keras_seqlayers.layers.container import Container, symbolic_like
+from keras_seqlayers.layers.inner_call import Padding
 from keras_seqlayers.layers.inner_layer import all_layers, check_layer, input_format
 from keras_seqlayers.layers.masks import (
     attach_mask,
@@ -109,10 +110,10 @@ class Bidirectional(Container):
         mask = sequences_mask if mask is None else mask
         check_mask(mask, sequences.shape, self.data_format)
         (mask,) = masks_for(sequences, mask)
-        batch_size = count_sequences(sequences, mask, self.data_format)
+        size = count_sequences(sequences, mask, self.data_format)
         sequences = with_mask(sequences, mask)
         forward, backward = (
-            run_layer(layer, sequences, kwargs, mask is not None, batch_size, self.data_format)
+            run_layer(layer, sequences, kwargs, Padding(self.data_format, size, latest_mask=mask))
             for layer, kwargs in self._arguments(initial_state, sequence_length, training)
         )
         return self._join(forward, backward)

@@ -11,6 +11,7 @@ from keras.layers import Layer
 from keras_seqlayers.layers.saved_format import VersionedLayer
 from keras_seqlayers.layers.time_axis import Tensor
 
+ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention)
 STOCK_RECURRENT = (layers.RNN, layers.Bidirectional)
 GLOBAL_MAX = (layers.GlobalMaxPooling1D, layers.GlobalMaxPooling2D, layers.GlobalMaxPooling3D)
 GLOBAL_AVERAGE = (
@@ -110,8 +111,7 @@ def has_softmax(layer: Layer | None) -> bool:
     if layer is None:
         return False
     parts = [stage for part in all_layers(layer) for stage in stages(part)]
-    attention = (layers.MultiHeadAttention, layers.GroupQueryAttention)
-    internal = {id(p) for part in parts if isinstance(part, attention) for p in all_layers(part)}
+    internal = {id(p) for part in parts if isinstance(part, ATTENTION) for p in all_layers(part)}
     return any(
         type(part).__name__ == "Softmax" or getattr(part, "activation", None) is softmax
         for part in parts

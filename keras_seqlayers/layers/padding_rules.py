@@ -1,124 +1,43 @@
 """How each kind of layer runs inside a wrapper, so that it ignores padding and keeps the mask."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from keras import backend, layers, ops, tree
 from keras.layers import Layer
 
 from keras_seqlayers.layers.batch_statistics import normalize_real
+from keras_seqlayers.layers.inner_call import Call, carried_masks, spread, with_missing_masks
 from keras_seqlayers.layers.inner_layer import (
+    ATTENTION,
     GLOBAL_AVERAGE,
     GLOBAL_MAX,
     STOCK_RECURRENT,
     is_custom,
-    reverses_time,
-    sequence_outputs,
 )
 from keras_seqlayers.layers.masks import (
     align,
     combine,
     fill_masked,
-    fits,
-    mask_of,
     with_mask,
 )
-from keras_seqlayers.layers.time_axis import AXES, Tensor, mask_format
-
-
-@dataclass(frozen=True)
-class Padding:
-    """What the enclosing wrappers know about the padding, beyond the masks on the tensors."""
-
-    data_format: str
-    batch_size: Any  # how many sequences have a real step
-    real_rows: Tensor | None = None  # where time is folded into the batch, the rows that count
-
-
-@dataclass
-class Call:
-    """One call of a layer, about to be made."""
-
-    layer: Layer
-    method: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    padding: Padding
-    own_mask: Callable[[Any, Any], Any]  # the layer's `compute_mask`
-
-    def __post_init__(self) -> None:
-        names = self.layer.call_signature_parameters
-        if not self.args and names[0] in self.kwargs:
-            self.args = (self.kwargs.pop(names[0]),)
-        self.inputs = self.args[0] if self.args else None
-        self.takes_mask = "mask" in names[len(self.args) :]
-        # Keras fills in `mask` only when there is no other tensor argument.
-        self.masks = self.kwargs.get("mask")
-        if self.masks is None and self.args:
-            self.masks = mask_of(self.inputs)
-        first = next((mask for mask in tree.flatten(self.masks) if mask is not None), None)
-        self.mask = None if first is None else ops.cast(first, "bool")
-
-    def run(self, inputs: Any, mask: Any = None) -> Any:
-        kwargs = {**self.kwargs, "mask": mask} if self.takes_mask else self.kwargs
-        return self.method(inputs, *self.args[1:], **kwargs)
-
-    def as_usual(self) -> Any:
-        return self.with_own_masks(self.method(*self.args, **self.kwargs))
-
-    def with_own_masks(self, outputs: Any) -> Any:
-        masks = tree.flatten(self.own_mask(self.inputs, self.masks))
-        return _with_missing_masks(outputs, masks)
-
-    @property
-    def data_format(self) -> str:
-        """The format of a convolution's or pooling's input, whose first spatial axis is time."""
-        return getattr(self.layer, "data_format", "channels_last")
-
-
-def spread(real_rows: Tensor, tensor: Tensor) -> Tensor:
-    """The row mask for `tensor`, into whose first axis further axes may have been folded."""
-    rows, size = ops.shape(real_rows)[0], ops.shape(tensor)[0]
-    if type(rows) is type(size) is int and rows == size:
-        return real_rows
-    repeats = ops.maximum(ops.floor_divide(size, ops.maximum(rows, 1)), 1)
-    index = ops.floor_divide(ops.arange(size, dtype="int32"), repeats)
-    return ops.take(real_rows, ops.minimum(index, rows - 1), axis=0)
-
-
-def carried_masks(layer: Layer, outputs: Any, mask: Tensor, data_format: str) -> list[Tensor]:
-    """For each flattened output, the input's mask if that output still has the input's steps."""
-    if reverses_time(layer):
-        mask = ops.flip(mask, AXES[mask_format(data_format)][1])
-    return [
-        mask if is_sequence and fits(mask, output, data_format) else None
-        for output, is_sequence in zip(
-            tree.flatten(outputs), sequence_outputs(layer, outputs), strict=True
-        )
-    ]
-
-
-def _with_missing_masks(outputs: Any, masks: list[Tensor | None]) -> Any:
-    flat = tree.flatten(outputs)
-    for index, (output, mask) in enumerate(zip(flat, masks, strict=False)):
-        if mask is not None and output is not None and mask_of(output) is None:
-            flat[index] = with_mask(output, mask)
-    return tree.pack_sequence_as(outputs, flat)
+from keras_seqlayers.layers.time_axis import AXES, Tensor
 
 
 def _other(call: Call) -> Any:
-    """A layer that would drop the mask, or a custom one that takes a mask."""
+    """A layer that would drop the mask, or one that takes a mask."""
     if call.inputs is None:
         return call.as_usual()
-    masks = call.masks
-    if call.mask is None and _takes_row_mask(call):
-        masks = spread(call.padding.real_rows, call.inputs)
-    outputs = call.with_own_masks(call.run(call.inputs, masks))
+    inputs, masks = call.inputs, call.masks
+    if call.mask is not None and not tree.is_nested(inputs):
+        inputs = with_missing_masks(inputs, [call.mask])
+    elif call.mask is None and _takes_row_mask(call):
+        masks = spread(call.padding.real_rows, inputs)
+    outputs = call.with_own_masks(call.run(inputs, masks))
     if call.mask is None:
         return outputs
     carried = carried_masks(call.layer, outputs, call.mask, call.padding.data_format)
-    return _with_missing_masks(outputs, carried)
+    return with_missing_masks(outputs, carried)
 
 
 def _takes_row_mask(call: Call) -> bool:
@@ -151,6 +70,15 @@ def _recurrent(call: Call) -> Any:
     return tree.pack_sequence_as(outputs, flat)
 
 
+def _attention(call: Call) -> Any:
+    """Multi-head attention, which has a mask argument for each of its tensors."""
+    value = call.args[1] if len(call.args) > 1 else call.kwargs["value"]
+    for name in ("query_mask", "value_mask") if value is call.inputs else ("query_mask",):
+        if call.kwargs.get(name) is None:
+            call.kwargs[name] = call.mask
+    return with_missing_masks(call.run(call.inputs), [call.mask])
+
+
 def _batch_normalization(call: Call) -> Tensor:
     layer, inputs, real = call.layer, call.inputs, None
     if call.mask is not None:
@@ -171,10 +99,10 @@ def _convolution(call: Call) -> Any:
 
 
 def _pooling(call: Call) -> Any:
-    if call.mask is None or len(call.mask.shape) != 2:
-        return _other(call) if call.mask is None else _pool_real(call)
+    if call.mask is None:
+        return call.run(call.inputs)
     outputs = _pool_real(call)
-    if isinstance(call.layer, GLOBAL_MAX + GLOBAL_AVERAGE):
+    if len(call.mask.shape) != 2 or isinstance(call.layer, GLOBAL_MAX + GLOBAL_AVERAGE):
         return outputs
     return with_mask(outputs, _window_mask(call, outputs, call.layer.pool_size[0]))
 
@@ -238,6 +166,7 @@ _RULES = (
     (STOCK_RECURRENT, _recurrent),
     ((layers.BatchNormalization,), _batch_normalization),
     ((layers.Embedding, layers.Masking), _mask_maker),
+    (ATTENTION, _attention),
     (_CONVOLUTIONS, _convolution),
     (_MAX_POOLING + _AVERAGE_POOLING, _pooling),
     ((layers.UpSampling1D, layers.Cropping1D, layers.ZeroPadding1D), _resampling),
@@ -250,5 +179,5 @@ def rule_for(layer: Layer, supports_masking: bool) -> Callable[[Call], Any] | No
     for classes, rule in _RULES:
         if isinstance(layer, classes):
             return rule
-    takes_mask = is_custom(layer) and "mask" in layer.call_signature_parameters
+    takes_mask = "mask" in layer.call_signature_parameters and not isinstance(layer, layers.Softmax)
     return _other if takes_mask or not supports_masking else None

@@ -15,9 +15,11 @@ from typing import Any
 from keras import layers, ops, tree
 from keras.layers import Layer
 
+from keras_seqlayers.layers.inner_call import Call, Padding, spread
 from keras_seqlayers.layers.inner_layer import all_layers, is_custom
 from keras_seqlayers.layers.masks import combine, fill_masked, fits, mask_of, masks_for, reduce_mask
-from keras_seqlayers.layers.padding_rules import Call, Padding, rule_for, spread
+from keras_seqlayers.layers.padding_rules import rule_for
+from keras_seqlayers.layers.saved_format import VersionedLayer
 from keras_seqlayers.layers.symbolic_masks import AttachesMasks
 from keras_seqlayers.layers.time_axis import AXES, Tensor, mask_format
 
@@ -26,20 +28,15 @@ _lock = threading.Lock()
 _hooks: dict[int, "_Hook"] = {}
 
 
-def run_layer(
-    layer: Layer,
-    inputs: Any,
-    kwargs: dict[str, Any],
-    masked: bool,
-    batch_size: Any,
-    data_format: str,
-    real_rows: Tensor | None = None,
-) -> Any:
+def run_layer(layer: Layer, inputs: Any, kwargs: dict[str, Any], padding: Padding) -> Any:
     """Call `layer`, keeping padding from the layers inside it."""
+    masked = padding.latest_mask is not None or padding.real_rows is not None
     guarded = layers_to_guard(layer, masked)
     if not guarded:
         return layer(inputs, **kwargs)
-    with padding_scope(guarded, Padding(data_format, batch_size, real_rows)):
+    if not _is_one_sequence(inputs, kwargs):
+        padding = replace(padding, one_sequence=False, latest_mask=None)
+    with padding_scope(guarded, padding):
         return layer(inputs, **kwargs)
 
 
@@ -54,7 +51,10 @@ def count_sequences(inputs: Tensor, mask: Tensor | None, data_format: str) -> An
 def layers_to_guard(root: Layer, masked: bool) -> list[Layer]:
     """The layers that padding could reach. Often none, and then `root` just runs."""
     found = [layer for layer in all_layers(root) if not isinstance(layer, layers.InputLayer)]
-    masked = masked or any(map(_may_make_mask, found))
+    if all(isinstance(layer, VersionedLayer) and not is_custom(layer) for layer in found):
+        masked = False  # this package's layers need no rules between them
+    else:
+        masked = masked or any(map(_may_make_mask, found))
     return [
         layer
         for layer in found
@@ -67,6 +67,12 @@ def layers_to_guard(root: Layer, masked: bool) -> list[Layer]:
 def _may_make_mask(layer: Layer) -> bool:
     makers = (layers.Embedding, layers.Masking, AttachesMasks)
     return isinstance(layer, makers) or is_custom(layer)
+
+
+def _is_one_sequence(inputs: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether `inputs` is the only sequence among a call's arguments."""
+    others = [value for value in tree.flatten(kwargs) if len(getattr(value, "shape", ())) > 2]
+    return not tree.is_nested(inputs) and not others
 
 
 @contextmanager
@@ -141,6 +147,7 @@ class _Hook:
             call = Call(self.layer, method, args, kwargs, padding, self.own_mask)
             rule = rule_for(self.layer, self.supports_masking) or Call.as_usual
             outputs = rule(call)
+            call.remember_mask(outputs)
         if self.regularizer is not None:
             for output in filter(ops.is_tensor, tree.flatten(outputs)):
                 self.layer.add_loss(self.activity_loss(output, padding))

@@ -7,6 +7,7 @@ from keras import tree
 from keras.layers import Layer
 
 from keras_seqlayers.layers.container import symbolic_like
+from keras_seqlayers.layers.inner_call import Padding
 from keras_seqlayers.layers.inner_layer import output_format
 from keras_seqlayers.layers.masks import (
     attach_mask,
@@ -71,14 +72,9 @@ class SequenceWrapper(Wrapper):
             cleaned = attach_mask(fill_masked(inputs, mask, self.data_format), mask)
         # In self-attention the sequence comes a second time, as `value`.
         kwargs = {key: cleaned if value is inputs else value for key, value in kwargs.items()}
-        outputs = run_layer(
-            self.layer,
-            cleaned,
-            kwargs,
-            masked=mask is not None,
-            batch_size=count_sequences(inputs, mask, self.data_format),
-            data_format=self.data_format,
-        )
+        batch_size = count_sequences(inputs, mask, self.data_format)
+        padding = Padding(self.data_format, batch_size, latest_mask=mask)
+        outputs = run_layer(self.layer, cleaned, kwargs, padding)
         return outputs, output_masks(self.layer, outputs, mask, self.output_format)
 
     def _check_no_arguments(self, kwargs: dict[str, Any]) -> None:

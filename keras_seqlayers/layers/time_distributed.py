@@ -9,6 +9,7 @@ from keras.layers import Layer
 
 from keras_seqlayers.layers.container import symbolic_like
 from keras_seqlayers.layers.folding import StandIn, fold, fold_shape, unfold, unfold_shape
+from keras_seqlayers.layers.inner_call import Padding
 from keras_seqlayers.layers.inner_layer import (
     check_layer,
     ends_time,
@@ -104,15 +105,10 @@ class TimeDistributedFF(Wrapper):
 
         steps = None if real is None else ops.reshape(real, grid)
         step_inputs, step_kwargs = _replace_sequences(inputs, kwargs, rows)
-        outputs = run_layer(
-            self.layer,
-            step_inputs,
-            layer_arguments(step_kwargs, layer_options, training),
-            masked=real is not None,
-            batch_size=count_sequences(sequences[0], steps, self.data_format),
-            real_rows=real,
-            data_format=self.step_format,
-        )
+        step_kwargs = layer_arguments(step_kwargs, layer_options, training)
+        batch_size = count_sequences(sequences[0], steps, self.data_format)
+        padding = Padding(self.step_format, batch_size, real, latest_mask=element_masks[0])
+        outputs = run_layer(self.layer, step_inputs, step_kwargs, padding)
         return self._unfold(outputs, element_masks[0], real, grid)
 
     def _checked_masks(self, inputs: Any, mask: Any, sequences: list[Tensor]) -> list[Tensor]:

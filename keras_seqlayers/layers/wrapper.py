@@ -7,6 +7,7 @@ from keras import ops, tree
 from keras.layers import Layer
 
 from keras_seqlayers.layers.container import Container
+from keras_seqlayers.layers.inner_call import Padding, carried_masks
 from keras_seqlayers.layers.inner_layer import (
     builds_from_shape,
     check_layer,
@@ -15,7 +16,6 @@ from keras_seqlayers.layers.inner_layer import (
     input_format,
 )
 from keras_seqlayers.layers.masks import fill_masked, fits, mask_of
-from keras_seqlayers.layers.padding_rules import Padding, carried_masks
 from keras_seqlayers.layers.padding_scope import layers_to_guard, padding_scope, run_layer
 from keras_seqlayers.layers.time_axis import AXES, Shape, Tensor, check_data_format
 
@@ -69,13 +69,13 @@ class Wrapper(Container):
         if not self.layer.built and builds_from_shape(self.layer):
             # In a scope, since a Sequential model calls its layers here, and they would warn.
             guarded = layers_to_guard(self.layer, masked=False)
-            with padding_scope(guarded, Padding(self.data_format, batch_size=1)):
+            with padding_scope(guarded, Padding()):
                 self.layer.build(input_shape)
 
     def layer_spec(self, inputs: Any, kwargs: dict[str, Any]) -> Any:
         """The wrapped layer's symbolic outputs. This builds it."""
         if not self.layer.built:
-            return run_layer(self.layer, inputs, kwargs, False, 1, "channels_last")
+            return run_layer(self.layer, inputs, kwargs, Padding())
         if "training" not in self.layer.call_signature_parameters:
             kwargs = {key: value for key, value in kwargs.items() if key != "training"}
         return self.layer.compute_output_spec(inputs, **kwargs)

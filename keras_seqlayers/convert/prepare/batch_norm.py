@@ -60,7 +60,11 @@ def use_moving_statistics(graph: Graph) -> None:
             continue
         for index, ref in enumerate(statistics):
             write, variable, *_ = updates[ref]
-            value, dtype = Ref(variable.name), variable.attrs["dtype"]
+            dtype = variable.attrs["dtype"]
+            read = identity_node(f"{variable.name}/moving", Ref(variable.name), dtype)
+            if variable.op == "VarHandleOp":
+                read.op, read.attrs = "ReadVariableOp", {"dtype": dtype}
+            value = graph.add(read)
             graph.nodes[write.name] = identity_node(write.name, value, dtype)
             if node.op in _FUSED_OPS:
                 node.inputs[3 + index], node.attrs["is_training"] = value, False
@@ -97,7 +101,7 @@ def _updates(graph: Graph) -> Iterator[_Update]:
         if not write.op.startswith("Assign") or len(write.inputs) != 2:
             continue
         variable = graph.producer(write.inputs[0], CARRIERS)
-        for constants in sides if variable.op in VARIABLE_OPS else ():
+        for constants in sides if variable.op in (*VARIABLE_OPS, "Const") else ():
             match = _moving_average(constants, write, Ref(variable.name))
             if match and 0 <= match[1] < 1:
                 yield _Update(write, variable, _statistic(graph, match[0]), round(match[1], 6))

@@ -15,6 +15,7 @@ from keras_seqlayers.convert.graph import (
     const_node,
     identity_node,
     placeholder_node,
+    shape_fits,
 )
 from keras_seqlayers.convert.prepare.tracing import FEED_OPS, VARIABLE_OPS
 from keras_seqlayers.convert.readers.tensors import numpy_dtype
@@ -135,13 +136,10 @@ def _cast(graph: Graph, ref: Ref, value: Any) -> np.ndarray:
     if dtype == "string" and isinstance(value, str | bytes):
         return np.array(value.encode() if isinstance(value, str) else value, object)
     shape = recorded_shape(graph, ref)
-    if dtype != "string" and given.dtype.kind in "biuf" and (not shape or len(shape) == given.ndim):
+    if dtype != "string" and given.dtype.kind in "biuf" and shape_fits(given.shape, shape):
         with np.errstate(all="ignore"):
             cast = given.astype(numpy_dtype(dtype))
-        sizes_fit = all(
-            size in (None, found) for size, found in zip(shape or (), given.shape, strict=False)
-        )
-        if sizes_fit and ("float" in dtype or np.array_equal(cast, given)):
+        if "float" in dtype or np.array_equal(cast, given):
             return cast
     raise GraphImportError(
         f"`constants` gives {value!r} for {graph.label(ref)!r}, which is {dtype}"

@@ -137,7 +137,12 @@ def _is_zero(constants: Constants, ref: Ref) -> bool:
 
 def _noise_shapes(graph: Graph, pairs: list[tuple[Ref, Node]]) -> dict[tuple[Ref, str], Shape]:
     """The noise shape of each dropout that was given one; `()` if the noise is larger than x."""
-    given = [(x, noise) for x, noise in pairs if graph.producer(noise.inputs[0]).op != "Shape"]
+    sizes = [graph.producer(noise.inputs[0]) for _, noise in pairs]
+    given = [
+        (x, noise)
+        for (x, noise), size in zip(pairs, sizes, strict=True)
+        if size.op != "Shape" or graph.origin(size.inputs[0]) != graph.origin(x)
+    ]
     shapes = infer_shapes(graph, [ref for x, noise in given for ref in (x, Ref(noise.name))])
     return {
         (x, noise.name): _shared_axes(x_shape, noise_shape)

@@ -60,6 +60,8 @@ class _Search:
         deepest = [n for n in ends[:256] if not any(weights[n.name] < w for w in weights.values())]
         loose = [node for node in deepest if not self.consumers[node.name]]
         named = [node for node in ends if node.op == "Identity" and not self.consumers[node.name]]
+        if any(node in named for node in loose):
+            return named
         return (loose or [self._before_loss(node) for node in deepest]) + named
 
     def _ends(self) -> list[Node]:
@@ -67,6 +69,8 @@ class _Search:
         nodes = [node for node in self.graph.nodes.values() if node.name in self.forward]
         starts = [node.name for node in nodes if node.op in RECURRENT_OPS] or self.data
         self.reached = downstream(self.consumers, starts, _SHAPE_OPS) & self.forward
+        if self.graph.inputs:  # what lies before a cut is left dangling, and is no output
+            self.reached &= downstream(self.consumers, (ref.node for ref in self.graph.inputs))
         return [
             node
             for node in nodes
@@ -79,7 +83,8 @@ class _Search:
 
     def _before_loss(self, node: Node) -> Node:
         """Steps back out of the loss's own scope, where it reshapes or rescales the logits."""
-        scopes = {consumer.name.rpartition("/")[0] for consumer in self.consumers[node.name]} - {""}
+        names = [consumer.name for consumer in self.consumers[node.name]]
+        scopes = {*names, *(name.rpartition("/")[0] for name in names)} - {""}
         last_ops = ("Identity", "BiasAdd", "Merge", *_WEIGHTED_OPS)
         while node.name.rpartition("/")[0] in scopes and not node.op.startswith(last_ops):
             earlier = [ref.node for ref in node.inputs if ref.node in self.reached]

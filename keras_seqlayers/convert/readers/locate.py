@@ -10,7 +10,7 @@ from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.readers.messages import as_text, parse_text, refuse_stand_ins
 
 _SAVED_MODEL_NAMES = ("saved_model.pb", "saved_model.pbtxt")
-_PART_OF_CHECKPOINT = re.compile(r"(\.index|(\.data)?-\d{5}-of-\d{5})$")
+_PART_OF_CHECKPOINT = re.compile(r"(\.index|(\.data)?-[\d?]{5}-of-\d{5})$")
 
 
 def locate(path: Path) -> tuple[Path, Path | None]:
@@ -69,7 +69,7 @@ def _latest_prefix(state_file: Path) -> Path:
     refuse_stand_ins(state_file)
     recorded = parse_text(as_text(state_file.read_bytes()), CheckpointState()).model_checkpoint_path
     # The path is often from another machine, of either kind; the files travel with this one.
-    name = PureWindowsPath(recorded).name
+    name = _PART_OF_CHECKPOINT.sub("", PureWindowsPath(recorded).name)
     if not name or "\0" in name or not checkpoint_files(state_file.parent / name):
         raise GraphImportError(
             f"The file `checkpoint` names {recorded!r}, but the folder has no checkpoint {name!r}. "

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from keras_seqlayers.convert.errors import GraphImportError
-from keras_seqlayers.convert.graph import Graph, Node, Ref, const_node
+from keras_seqlayers.convert.graph import Graph, Node, Ref, const_node, shape_fits
 from keras_seqlayers.convert.readers.source import Source
 
 _RESTORE_OPS = ("Restore", "RestoreSlice", "RestoreV2")
@@ -40,7 +40,9 @@ class StoredVariables:
         const = const_node(
             variable.name, value.astype(object) if value.dtype.kind == "S" else value
         )
-        if const.dtypes != [attrs["dtype"]] or not _fits(value.shape, variable):
+        # The oldest variable op writes an unknown shape as that of a scalar.
+        declared = attrs["shape"] or None if variable.op == "Variable" else attrs["shape"]
+        if const.dtypes != [attrs["dtype"]] or not shape_fits(value.shape, declared):
             raise GraphImportError(
                 f"The checkpoint is not this graph's: {key!r} is {value.dtype} {value.shape} "
                 f"there, and {attrs['dtype']} {attrs['shape']} in the graph."
@@ -81,12 +83,3 @@ def _restored(graph: Graph, ref: Ref) -> tuple[str, str] | None:
             return None
         texts.append(listed.flat[ref.port].decode(errors="replace"))
     return texts[0], "".join(texts[1:])
-
-
-def _fits(shape: tuple[int, ...], variable: Node) -> bool:
-    declared = variable.attrs["shape"]
-    if declared is None or (declared == () and variable.op == "Variable"):  # its "unknown"
-        return True
-    return len(shape) == len(declared) and all(
-        size in (None, found) for size, found in zip(declared, shape, strict=True)
-    )

@@ -1,0 +1,127 @@
+"""Describes a model file without converting it, and works out the arguments that it needs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from keras_seqlayers.convert.errors import GraphImportError, OptionsNeededError, naming
+from keras_seqlayers.convert.graph import Graph, Node, Ref
+from keras_seqlayers.convert.importer import unsupported_nodes
+from keras_seqlayers.convert.prepare.pipeline import Options, prepare
+from keras_seqlayers.convert.prepare.tracing import CARRIERS, LSTM_OPS, arguments
+from keras_seqlayers.convert.readers.source import read_source
+from keras_seqlayers.convert.shapes import infer_shapes
+
+_MAX_ROUNDS = 6  # one for each kind of argument that an error can ask for
+
+
+@dataclass
+class Inspection:
+    """Plain data, ready for JSON. In `options`, `...` is a value that the user must supply."""
+
+    format: str = ""
+    signatures: list[str] = field(default_factory=list)
+    inputs: list[dict[str, Any]] = field(default_factory=list)
+    outputs: list[dict[str, Any]] = field(default_factory=list)
+    lstms: list[dict[str, Any]] = field(default_factory=list)
+    unsupported: list[dict[str, Any]] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def inspect_model(path: str, options: dict[str, Any]) -> Inspection:
+    """Tries to load the model, following the advice of each error until none is left."""
+    found = Inspection(options=dict(options))
+    with naming(path):
+        for _ in range(_MAX_ROUNDS):
+            graph, error = _attempt(path, found)
+            if error is None:
+                break
+            advised = with_advice(found.options, error)
+            is_stuck = advised == found.options or has_gaps(advised)
+            found.options = advised
+            if is_stuck:
+                found.problems.append(str(error))
+                break
+        if graph is not None:
+            _describe(graph, found, is_prepared=error is None)
+    return found
+
+
+def with_advice(options: dict[str, Any], error: GraphImportError) -> dict[str, Any]:
+    advice = dict(error.options) if isinstance(error, OptionsNeededError) else {}
+    if "constants" in advice:
+        advice["constants"] = (options.get("constants") or {}) | advice["constants"]
+        if listed := options.get("inputs"):  # a scalar cannot stay among them
+            fixed = {name.removesuffix(":0") for name in advice["constants"]}
+            shapes = listed if isinstance(listed, dict) else dict.fromkeys(listed)
+            advice["inputs"] = {
+                n: s for n, s in shapes.items() if n.removesuffix(":0") not in fixed
+            }
+    return options | advice
+
+
+def has_gaps(options: dict[str, Any]) -> bool:
+    return any(... in value.values() for value in options.values() if isinstance(value, dict))
+
+
+def _attempt(path: str, found: Inspection) -> tuple[Graph | None, GraphImportError | None]:
+    """The graph as far as it could be prepared, and what stopped that."""
+    options = dict(found.options)
+    try:
+        source = read_source(path, options.pop("tags", None))
+    except OptionsNeededError as error:
+        return None, error
+    found.format, found.signatures = source.format, list(source.signatures)
+    with source:
+        try:
+            return prepare(source, Options(**options)).graph, None
+        except OptionsNeededError as error:
+            return source.graph, error
+
+
+def _describe(graph: Graph, found: Inspection, is_prepared: bool) -> None:
+    ends = [*graph.inputs, *graph.outputs]
+    tensors = [
+        {"name": graph.label(ref), "dtype": graph.dtype(ref), "shape": shape}
+        for ref, shape in zip(ends, infer_shapes(graph, ends), strict=True)
+    ]
+    found.inputs, found.outputs = tensors[: len(graph.inputs)], tensors[len(graph.inputs) :]
+    # The steps of an unrolled cell share their kernel.
+    found.lstms = list(dict(reversed(list(_lstms(graph, {})))).values())[::-1]
+    if is_prepared:
+        found.unsupported = [
+            {"name": n, "op": op, "reason": why} for n, op, why in unsupported_nodes(graph)
+        ]
+
+
+def _lstms(graph: Graph, outer: dict[Ref, Node]) -> Iterator[tuple[str, dict[str, Any]]]:
+    def source(ref: Ref) -> Node:
+        ref = graph.origin(ref, CARRIERS)
+        return outer.get(ref, graph.nodes[ref.node])
+
+    for node in graph.nodes.values():
+        for function, given in arguments(node):
+            yield from _lstms(function, {inner: source(ref) for inner, ref in given.items()})
+        if node.op in LSTM_OPS:
+            kernel, attrs = source(node.inputs[-5]), node.attrs
+            shape = np.shape(kernel.attrs["value"]) if kernel.op == "Const" else ()
+            units = shape[1] // 4 if len(shape) == 2 else None
+            yield (
+                kernel.name if node.op == "LSTMBlockCell" else node.name,
+                {
+                    "name": node.name,
+                    "op": node.op,
+                    "units": units,
+                    "forget_bias": _short(attrs.get("forget_bias", 0)),
+                    "cell_clip": _short(attrs["cell_clip"]) if attrs["cell_clip"] > 0 else None,
+                    "use_peephole": attrs["use_peephole"],
+                },
+            )
+
+
+def _short(number: float) -> float:
+    """0.8, not the 0.800000011920929 that float32 makes of it."""
+    return float(f"{number:.7g}")

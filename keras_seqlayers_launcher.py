@@ -1,0 +1,18 @@
+"""Starts the `keras-seqlayers` command.
+
+This lies outside the package because importing the package imports Keras, and with it
+TensorFlow, which reads these settings only once.
+"""
+
+import os
+
+
+def main() -> int:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # its notice ignores the log level
+    # A GPU would not be faster here, and its reduced precision can fail the check.
+    os.environ.update(CUDA_VISIBLE_DEVICES="-1", JAX_PLATFORMS="cpu", KERAS_TORCH_DEVICE="cpu")
+
+    from keras_seqlayers import cli
+
+    return cli.main()

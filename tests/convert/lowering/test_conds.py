@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_seqlayers as ksl
+from tests.convert import recurrent_graphs as rnn
+from tests.convert.oracle import Written, normal, reloaded, variable
+
+X = normal(3, 5, 4)
+both_versions = pytest.mark.parametrize("v2", [False, True], ids=["Switch", "If"])
+
+
+def decode(scores, lengths):
+    return rnn.crf_decode(scores, variable("transitions", 4, 4), lengths)
+
+
+@both_versions
+def test_crf_decodes_at_every_length(v2):
+    graph = Written(decode, X, np.int32([5, 1, 3]), v2=v2)
+    model = graph.imported()
+    assert model.import_report.rows_independent
+    others = [(X[:, :1], np.int32([1, 1, 0])), (X[:, :2], np.int32([2, 0, 1]))]
+    graph.check(*others, model=reloaded(model))
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_known_length_leaves_one_branch(steps):
+    model = Written(decode, X[:, :steps], np.int32([steps, 1, 1]), dynamic=1).check()
+    assert not any("cond" in getattr(layer, "op_names", ()) for layer in model.layers)
+
+
+@both_versions
+def test_branch_that_cannot_run_at_the_other_sizes(v2):
+    def function(x):
+        def padded():
+            return tf.concat([x, tf.zeros([tf.shape(x)[0], 4 - tf.shape(x)[1], 4])], 1)
+
+        fitted = tf.cond(tf.shape(x)[1] < 4, padded, lambda: x[:, :4] * x[:, 3:4])
+        return fitted, tf.cond(tf.shape(x)[1] > 2, lambda: 1.0, lambda: 2.0) * x
+
+    Written(function, X, v2=v2).check((X[:, :2],))
+
+
+def test_lstm_in_a_branch():
+    def function(x):
+        weights = rnn.lstm_weights("lstm", 4, 4)
+        return tf.cond(tf.shape(x)[0] > 1, lambda: rnn.fused(x, weights)[0], lambda: x)
+
+    Written(function, X).check((X[:1],))
+
+
+@pytest.mark.one_backend
+@both_versions
+def test_cond_on_data_is_refused_with_a_cut(v2):
+    def function(x):
+        y = tf.exp(x)
+        return tf.tanh(tf.cond(tf.reduce_sum(y) > 0, lambda: y + 1, lambda: y - 1, name="choice"))
+
+    pattern = r"'choice.*depends on the data.*outputs=\[.*'Exp:0'.*inputs=\['choice"
+    with pytest.raises(ksl.GraphImportError, match=pattern):
+        Written(function, X, v2=v2).imported()

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from keras_seqlayers.convert.building.model import connect
+from keras_seqlayers.convert.building.stages import is_deep
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.folds.expand import draw_outside_conds, expand
 from keras_seqlayers.convert.folds.native import fold_layers
@@ -30,7 +31,7 @@ from keras_seqlayers.runtime.whole_batch import WholeBatchModel
 def import_tf_graph(
     source: Any,
     *,
-    inputs: Sequence[str] | None = None,
+    inputs: Sequence[str] | Mapping[str, Sequence[int | None] | None] | None = None,
     outputs: Sequence[str] | None = None,
     constants: Mapping[str, Any] | None = None,
     batch_first: bool = True,
@@ -44,8 +45,9 @@ def import_tf_graph(
     Args:
         source: The path of a frozen graph, a checkpoint, a SavedModel or a `.pbmm`, or a GraphDef.
         inputs: Tensor names, in the order that the model takes them. Any tensor can be an input,
-            which cuts the graph there. By default the signature's, else the graph's own.
-        outputs: Likewise. One input or output is a bare tensor, and several are a list.
+            which cuts the graph there. By default the signature's, else the graph's own. A dict
+            also gives each one's shape, for where the file has none or a looser one.
+        outputs: Tensor names, likewise. One input or output is a bare tensor, several are a list.
         constants: Values that replace tensors, by name: flags, `keep_prob`, dropout rates.
         batch_first: Whether the batch axis of every input and output moves to the front, where
             `predict` and `fit` expect it. False keeps the graph's own layout.
@@ -147,7 +149,9 @@ def _as_layers(outputs: list[Value]) -> list[Value]:
     outputs = build.rewrite(
         outputs, lambda v: backwards(v) or draw_outside_conds(v) or sink_views(v)
     )
-    return build.rewrite(fold_layers(outputs), expand)
+    layered = build.rewrite(fold_layers(outputs, share=True), expand)
+    # A saved file cannot say that two nested models share a layer: each would load its own copy.
+    return build.rewrite(fold_layers(outputs, share=False), expand) if is_deep(layered) else layered
 
 
 def _describe(

@@ -1,13 +1,14 @@
 """Follows the batch axis through a graph, to see how its data may be cut into batches."""
 
-import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.constants import sizes_in
+from keras_seqlayers.convert.symbolic.equalities import equal_symbols
+from keras_seqlayers.convert.symbolic.patterns import restates_size
 from keras_seqlayers.convert.symbolic.recurrence import scan_parts
 from keras_seqlayers.convert.symbolic.shapes import ALONG_AXIS, ELEMENTWISE, WINDOWED, axes_of
 from keras_seqlayers.convert.symbolic.sizes import Atom, Dim
@@ -40,12 +41,13 @@ def find_rows(inputs: list[Value], outputs: list[Value]) -> Rows:
     order = walk([*inputs, *outputs])
     axes = _input_axes(inputs, order)
     batch_sizes = [x.shape[axis] for x, axis in axes.items()]
-    tracker = _Tracker(order, axes, _equal_symbols(order, batch_sizes))
+    tracker = _Tracker(order, axes, equal_symbols(order, batch_sizes))
     batch = {leaf for size in batch_sizes for leaf in sizes.leaves(tracker.canonical(size))}
     # A fixed batch size may be baked into constants, where nothing marks it.
     fixed = any(isinstance(size, int) and size != 1 for size in batch_sizes)
+    lost = any(tracker.places.get(y) is Fate.LOST for y in outputs)
     independent = not (
-        fixed or tracker.coupled or any(tracker.counts_rows(v, batch) for v in order)
+        fixed or lost or tracker.coupled or any(tracker.counts_rows(v, batch) for v in order)
     )
     return Rows(
         [axes.get(x) for x in inputs], [tracker.batch_axis(y, batch) for y in outputs], independent
@@ -53,8 +55,8 @@ def find_rows(inputs: list[Value], outputs: list[Value]) -> Rows:
 
 
 def _input_axes(inputs: list[Value], order: list[Value]) -> dict[Value, int]:
-    """The axis that most recurrences take as their batch, else one that meets it, else axis 0."""
-    same = _equal_symbols(order, [])
+    """The axis that is most like a batch to the loops, else one that meets such an axis, else 0."""
+    same = equal_symbols(order, [])
     tracks = {
         x: [_Tracker(order, {x: axis}, same) for axis in range(x.rank)]
         for x in inputs
@@ -63,7 +65,7 @@ def _input_axes(inputs: list[Value], order: list[Value]) -> dict[Value, int]:
     axes = {x: 0 for x in inputs if x.rank}
     settled = []
     for x, options in tracks.items():
-        scores = [track.recurrences() for track in options]
+        scores = [track.likeness(size) for track, size in zip(options, x.shape, strict=True)]
         if max(scores):
             axes[x] = scores.index(max(scores))
             settled.append(options[axes[x]])
@@ -73,27 +75,6 @@ def _input_axes(inputs: list[Value], order: list[Value]) -> dict[Value, int]:
                 (a for a, track in enumerate(options) if any(map(track.meets, settled))), 0
             )
     return axes
-
-
-def _equal_symbols(order: list[Value], also: list[Dim]) -> dict[Atom, Dim]:
-    """One name for each set of input sizes that the graph expects to be equal."""
-    groups = [also]
-    for value in order:
-        if value.op in ELEMENTWISE or value.op in ("concatenate", "select"):
-            shapes = (arg.shape[::-1] for arg in value.args[value.op == "select" :])
-            columns = list(itertools.zip_longest(*shapes, fillvalue=1))[::-1]
-            groups += [
-                list(c) for axis, c in enumerate(columns) if axis != value.params.get("axis")
-            ]
-    names: dict[Dim, Dim] = {}
-    for group in groups:
-        members = [names.get(size, size) for size in group if sizes.is_symbol(size)]
-        if len(set(members)) > 1:
-            names = {k: members[0] if v in members else v for k, v in names.items()}
-            names |= dict.fromkeys(members, members[0])
-    return {
-        atom: name for size, name in names.items() if size != name for atom in sizes.leaves(size)
-    }
 
 
 class _Tracker:
@@ -150,6 +131,8 @@ class _Tracker:
         return axis if isinstance(axis, Fate) else place._replace(axis=axis)
 
     def _reshaped(self, value: Value, place: Place) -> Place | Fate:
+        if restates_size(value):
+            return place
         old, new = ([self.canonical(size) for size in v.shape] for v in (value.args[0], value))
         before = place.outer * sizes.product(old[: place.axis])
         after = place.inner * sizes.product(old[place.axis + 1 :])
@@ -162,20 +145,33 @@ class _Tracker:
         # Several fit only a batch of one row, which is best placed on an axis of its own.
         return min(options, key=lambda option: option[1:] != (1, 1), default=Fate.LOST)
 
-    def recurrences(self) -> int:
-        """How many LSTMs and loops with a state treat these axes as their batch."""
+    def likeness(self, size: Dim) -> int:
+        """2 if loops only run an axis's rows side by side, 1 if some also run along it, else 0."""
+        symbols = sizes.leaves(self.canonical(size))
         carried = (v for v in self.order if v.op in ("lstm", "state"))
-        return sum(isinstance(self.places.get(value), Place) for value in carried)
+        side_by_side = [v.args[0].shape[0] for v in self.order if v.op == "lstm"]
+        side_by_side += [v["length"] for v in self.order if v.op == "scan" and not v["states"]]
+        if not (
+            any(isinstance(self.places.get(value), Place) for value in carried)
+            or self._mention(side_by_side, symbols)
+        ):
+            return 0
+        return 1 if self._is_time(symbols) else 2
+
+    def _is_time(self, symbols: Set[Atom]) -> bool:
+        lengths = [v.args[0].shape[1] for v in self.order if v.op == "lstm"]
+        lengths += [v["length"] for v in self.order if v.op == "scan" and v["states"]]
+        return bool(self._mention(lengths, symbols))
 
     def meets(self, other: "_Tracker") -> bool:
         return any(
             isinstance(p, Place) and other.places.get(v) == p for v, p in self.places.items()
         )
 
-    def _mention(self, dims: Iterable[Dim], batch: set[Atom]) -> list[int]:
+    def _mention(self, dims: Iterable[Dim], batch: Set[Atom]) -> list[int]:
         return [i for i, dim in enumerate(dims) if sizes.leaves(self.canonical(dim)) & batch]
 
-    def counts_rows(self, value: Value, batch: set[Atom]) -> bool:
+    def counts_rows(self, value: Value, batch: Set[Atom]) -> bool:
         """Whether `value` depends on how many rows there are, other than by having that many."""
         if value.op == "constant":
             return value.data.dtype == object and bool(self._mention(value.data.flat, batch))
@@ -195,14 +191,18 @@ class _Tracker:
             or (value.op in ALONG_AXIS and bool(set(axes) & set(axes_of(value))))
         )
 
-    def batch_axis(self, value: Value, batch: set[Atom]) -> int | None:
+    def batch_axis(self, value: Value, batch: Set[Atom]) -> int | None:
         place = self.places.get(value)
-        if place is None:
-            whole = [
-                a for a in self._mention(value.shape, batch) if sizes.is_symbol(value.shape[a])
-            ]
-            return whole[0] if whole else None
-        return place.axis if isinstance(place, Place) and place.outer == 1 else None
+        if isinstance(place, Place):
+            return place.axis if place.outer == 1 else None
+        # Where the rows cannot be followed, an axis of just their number still holds them.
+        whole = [
+            axis
+            for axis in self._mention(value.shape, batch)
+            if sizes.is_symbol(self.canonical(value.shape[axis]))
+        ]
+        sure = place is None or (len(whole) == 1 and not self._is_time(batch))
+        return whole[0] if whole and sure else None
 
 
 def _next_axis(value: Value, index: int, axis: int) -> int | Fate:

@@ -8,17 +8,25 @@ from keras import ops, tree
 
 
 def scan_states(
-    advance: Callable[[Any, Any], Any], initial: Any, sequences: Any, *, reverse: bool = False
+    advance: Callable[[Any, Any], Any],
+    initial: Any,
+    sequences: Any,
+    *,
+    reverse: bool = False,
+    differentiable: bool = False,
 ) -> Any:
     """Every state that `advance(state, step)` passes through, stacked along a new first axis.
 
     `initial` and `sequences` are nests of tensors, the latter time-major, with None allowed.
     There is one state more than there are steps: the initial one is first, or last in reverse.
+    `differentiable` asks for a loop whose automatic gradient takes linear time, at the price of
+    TensorFlow's exports to ONNX and LiteRT.
     """
     if keras.backend.backend() == "tensorflow":
-        return _fill_buffers(advance, initial, sequences, reverse)
-    if keras.backend.backend() == "torch":
-        _refuse_tracing()
+        return (_fill_lists if differentiable else _fill_buffers)(
+            advance, initial, sequences, reverse
+        )
+    refuse_tracing()
     ends = tree.map_structure(lambda state: state[None], initial)
     present = [sequence for sequence in tree.flatten(sequences) if sequence is not None]
     if present[0].shape[0] == 0:
@@ -57,7 +65,38 @@ def _fill_buffers(advance: Callable[..., Any], initial: Any, sequences: Any, rev
     return ops.while_loop(lambda count, *_: count < limit, body, (0, initial, buffers))[2]
 
 
-def _refuse_tracing() -> None:
+def _fill_lists(advance: Callable[..., Any], initial: Any, sequences: Any, reverse: bool) -> Any:
+    # The gradient of reading or writing one row of a buffer is a whole buffer. And `ops.scan`
+    # does not bound its loop, without which XLA cannot compile the gradient.
+    import tensorflow as tf
+
+    steps = tf.shape(next(s for s in tree.flatten(sequences) if s is not None))[0]
+
+    def listed(sequence: Any) -> Any:
+        return tf.TensorArray(sequence.dtype, steps, element_shape=sequence.shape[1:]).unstack(
+            sequence
+        )
+
+    def begun(state: Any) -> Any:
+        states = tf.TensorArray(state.dtype, steps + 1, element_shape=state.shape)
+        return states.write(steps if reverse else 0, state)
+
+    def body(count: Any, state: Any, lists: Any) -> tuple[Any, Any, Any]:
+        t = steps - 1 - count if reverse else count
+        state = advance(state, tree.map_structure(lambda s: None if s is None else s.read(t), rows))
+        row = t if reverse else t + 1
+        return count + 1, state, tree.map_structure(lambda a, s: a.write(row, s), lists, state)
+
+    rows = tree.map_structure(lambda s: None if s is None else listed(s), sequences)
+    start = (0, initial, tree.map_structure(begun, initial))
+    lists = tf.while_loop(lambda count, *_: count < steps, body, start, maximum_iterations=steps)[2]
+    return tree.map_structure(lambda states: states.stack(), lists)
+
+
+def refuse_tracing() -> None:
+    """Raises if Torch is recording one call, as if it stood for calls of every size."""
+    if keras.backend.backend() != "torch":
+        return
     import torch
 
     if torch.jit.is_tracing():

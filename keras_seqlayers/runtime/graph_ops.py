@@ -9,6 +9,7 @@ from keras import ops, tree
 
 from keras_seqlayers.layers.saved_format import VersionedLayer, register
 from keras_seqlayers.layers.time_axis import Tensor
+from keras_seqlayers.lstm.loop import refuse_tracing
 from keras_seqlayers.runtime import program as programs
 from keras_seqlayers.runtime.kernels import available
 
@@ -67,10 +68,13 @@ class GraphOps(VersionedLayer):
         return [step["op"] for step in programs.all_steps(self._definition.program)]
 
     def call(self, inputs: Any) -> Any:
+        refuse_tracing()
         given = tree.flatten(inputs)
         weights = {f"w{i}": ops.convert_to_tensor(w) for i, w in enumerate(self.stored)}
         outputs: list[Tensor] = []
-        for output in programs.run(self._definition.program, weights, *given):
+        results = programs.run(self._definition.program, weights, *given)
+        for result, spec in zip(results, self._definition.output_specs, strict=True):
+            output = ops.cast(result, available(spec["dtype"]))  # Keras's ops narrow 64-bit types
             # A step that changes nothing may return its argument, and with it that one's mask.
             shared = any(output is other for other in (*given, *weights.values(), *outputs))
             outputs.append(ops.copy(output) if shared else output)
@@ -94,11 +98,6 @@ class GraphOps(VersionedLayer):
 @register
 class GraphLoop(GraphOps):
     """A graph's while loop, which scans its body over time. It owns the weights in that body."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        # XLA cannot compile TensorFlow's own gradient of a loop of unknown length.
-        self.supports_jit = keras.backend.backend() != "tensorflow"
 
 
 def _bare_if_single(items: list[Any]) -> Any:

@@ -11,6 +11,7 @@ import keras
 from keras import ops
 
 from keras_seqlayers.layers.time_axis import Tensor
+from keras_seqlayers.lstm.accelerators.limits import exporting
 from keras_seqlayers.lstm.loop import scan_states
 
 Kernel = Callable[..., Any]
@@ -32,7 +33,7 @@ PREDICATES = (
 REDUCTIONS = ("sum", "mean", "prod", "max", "min", "all", "any")
 _OTHER_KERAS_OPS = (
     *("where", "matmul", "reshape", "transpose", "broadcast_to", "tile", "flip", "pad", "take"),
-    *("softmax", "log_softmax", "cumsum", "cumprod", "argsort", "argmax", "argmin", "conv"),
+    *("log_softmax", "cumsum", "cumprod", "argsort", "argmax", "argmin", "conv"),
     *("depthwise_conv", "max_pool", "average_pool"),
 )
 
@@ -72,6 +73,12 @@ def _arange(*, size: Any) -> Tensor:
 @kernel
 def _concatenate(*parts: Tensor, axis: int) -> Tensor:
     return ops.concatenate(parts, axis)
+
+
+@kernel
+def _softmax(x: Tensor, *, axis: int) -> Tensor:
+    # Keras warns of an axis of size 1, which any sequence of one step has.
+    return ops.exp(ops.log_softmax(x, axis)) if x.shape[axis] == 1 else ops.softmax(x, axis)
 
 
 @kernel
@@ -131,11 +138,14 @@ def _scan(
 
     def advance(previous: list[Tensor], step: list[Tensor]) -> list[Tensor]:
         results = body(step[0], *previous[:states], *step[1:])
-        return [ops.cast(new, old.dtype) for new, old in zip(results, previous, strict=True)]
+        # Each keeps the dtype and the known sizes that it came with, as a traced loop requires.
+        pairs = zip(results, previous, strict=True)
+        return [ops.reshape(ops.cast(new, old.dtype), ops.shape(old)) for new, old in pairs]
 
     blanks = [ops.zeros(tuple(shape), available(dtype)) for shape, dtype in outputs]
     sequences = [_arange(size=length), *operands[states:]]
-    history = scan_states(advance, [*operands[:states], *blanks], sequences)
+    initial = [*operands[:states], *blanks]
+    history = scan_states(advance, initial, sequences, differentiable=not exporting())
     return [stack[-1] for stack in history[:states]] + [stack[1:] for stack in history[states:]]
 
 

@@ -116,7 +116,7 @@ def static_rnn(cell, steps, state, lengths=None):
     """`tf.nn.static_rnn`, which skips work with two conds a step when it has lengths."""
 
     def guarded(t, x, old):
-        idle = (tf.zeros([tf.shape(x)[0], old[0].shape[1]]), old)
+        idle = (tf.zeros([tf.shape(x)[0], tf.nest.flatten(old)[-1].shape[1]]), old)
 
         def run():
             fresh = cell(x, old)

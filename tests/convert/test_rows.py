@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from tests.convert import recurrent_graphs as rnn
-from tests.convert.oracle import Written, assert_equal, bare, kinds, normal, reloaded
+from tests.convert.oracle import Written, assert_equal, bare, integers, kinds, normal, reloaded
 from tests.convert.recurrent_graphs import swap
 
 STEPS, ROWS = 5, 6
@@ -111,3 +111,34 @@ def test_fixed_batch_size(rows):
 
     report = assert_batches_equal_tensorflow(Written(function, X[:, :rows], dynamic=0))
     assert report.outputs[0].shape == (rows, STEPS, 3)
+
+
+def test_words_of_characters_are_rows_of_their_sentences():
+    def function(characters, counts):
+        _, words, width, _ = tf.unstack(tf.shape(characters))
+        flat = swap(tf.reshape(characters, [-1, width, 4]))
+        return tf.reshape(lstm(flat, tf.reshape(counts, [-1]))[1][1], [-1, words, 3])
+
+    graph = Written(function, normal(ROWS, 2, 3, 4), integers(4, ROWS, 2), dynamic=[3, 2])
+    assert assert_batches_equal_tensorflow(graph).rows_independent
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: tf.concat(tf.split(tf.nn.softmax(tf.concat(tf.split(x, 2, 2), 0)), 2, 0), 2),
+        lambda x: tf.map_fn(lambda row: tf.cumsum(row), x),
+        lambda x: tf.concat([x[1:], x[:1]], 0),
+    ],
+    ids=["attention heads", "map over rows", "rows rotated"],
+)
+def test_rows_that_cannot_be_followed_are_predicted_together_and_still_fit(function):
+    graph = Written(lambda x: swap(lstm(swap(function(x)))[0]), X)
+    report = assert_batches_equal_tensorflow(graph)
+    assert (report.rows_first, report.rows_independent) == (True, False)
+
+
+def test_time_is_not_taken_for_rows_that_cannot_be_followed():
+    graph = Written(lambda x: lstm(tf.map_fn(tf.tanh, x))[0], X)
+    report = assert_batches_equal_tensorflow(graph)
+    assert [tensor.permutation for tensor in report.inputs + report.outputs] == [(1, 0, 2)] * 2

@@ -65,7 +65,7 @@ def fill_native(layer: Any, plan: Plan) -> None:
 
 
 def ops_layer(
-    writer: ProgramWriter, outputs: Sequence[Value], masks: dict[Value, Mask], names: Names
+    writer: ProgramWriter, outputs: Sequence[Value], masks: dict[Value, Mask], name: str
 ) -> GraphOps:
     program = writer.program(outputs)
     weight_names = Names()
@@ -87,15 +87,10 @@ def ops_layer(
         for value in outputs
     ]
     kind = GraphLoop if any(step["op"] == "scan" for step in all_steps(program)) else GraphOps
-    layer = kind(program, weight_specs, output_specs, name=names.claim(_title(outputs), "ops"))
+    layer = kind(program, weight_specs, output_specs, name=name)
     for variable, value in zip(layer.stored, writer.stored, strict=True):
         variable.assign(value.data)
     return layer
-
-
-def _title(outputs: Sequence[Value]) -> str:
-    last = next((value for value in outputs if value.op == "item"), outputs[0])
-    return last.args[0].name if last.op == "item" else last.name
 
 
 def _mask_source(value: Value | None, inputs: list[Value], masks: dict[Value, Mask]) -> int | None:

@@ -11,14 +11,12 @@ from keras_seqlayers.convert.building import layers
 from keras_seqlayers.convert.building.masks import place_masks
 from keras_seqlayers.convert.building.names import Names
 from keras_seqlayers.convert.building.programs import ProgramWriter
-from keras_seqlayers.convert.building.stages import split_into_stages
+from keras_seqlayers.convert.building.stages import MAX_DEPTH, VIEWS, is_deep, split_into_stages
 from keras_seqlayers.convert.folds.native import Plan
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, walk
 from keras_seqlayers.layers.time_axis import Tensor
-
-# Keras walks a model's layers recursively, so a deeper one is made of nested models.
-_MAX_DEPTH = 200
+from keras_seqlayers.runtime.kernels import available
 
 
 @dataclass
@@ -36,7 +34,7 @@ def connect(inputs: list[Value], outputs: list[Value], labels: list[str]) -> tup
     for output, label in zip(outputs, labels, strict=True):
         output.name = label.removesuffix(":0") if output.op != "weight" else output.name
     calls = _Planner(inputs, outputs, masks, names).calls()
-    if _depth(calls) > _MAX_DEPTH:
+    if is_deep(outputs):
         calls = _nest(calls, outputs, names)
     results = _run(calls, dict(zip(inputs, tensors, strict=True)), outputs)
     return _bare_if_single(tensors), _bare_if_single(results)
@@ -47,7 +45,8 @@ def _bare_if_single(items: list[Tensor]) -> Any:
 
 
 def _keras_input(value: Value, name: str) -> Tensor:
-    return keras.Input(batch_shape=sizes.known(value.shape), dtype=value.dtype, name=name)
+    shape, dtype = sizes.known(value.shape), available(value.dtype)
+    return keras.Input(batch_shape=shape, dtype=dtype, name=name)
 
 
 def _run(calls: list[_Call], tensors: dict[Value, Tensor], outputs: list[Value]) -> list[Tensor]:
@@ -90,10 +89,17 @@ class _Planner:
 
     def _ops(self, writer: ProgramWriter, stage: list[Value], wanted: set[Value]) -> _Call:
         outputs = [value for value in dict.fromkeys([*stage, *writer.stored]) if value in wanted]
-        layer = layers.ops_layer(writer, outputs, self.masks, self.names)
+        layer = layers.ops_layer(writer, outputs, self.masks, self.names.claim(self._title(stage)))
         return _Call(
             writer.inputs, outputs, lambda *x: tree.flatten(layer(_bare_if_single(list(x))))
         )
+
+    def _title(self, stage: list[Value]) -> str:
+        """The name of the stage's loop, else of its output, else of the last thing it computes."""
+        loops = [value for value in stage if value.op == "scan"]
+        outputs = [value for value in stage if value in self.outputs]
+        computed = [value for value in stage if value.op not in VIEWS]
+        return (loops or outputs or computed or stage)[-1].name or "ops"
 
     def _native(self, stage: list[Value]) -> _Call:
         call, *results = stage
@@ -110,15 +116,8 @@ class _Planner:
         return _Call(list(call.args), results, run)
 
 
-def _depth(calls: list[_Call]) -> int:
-    depths: dict[Value, int] = {}
-    for call in calls:
-        depths |= dict.fromkeys(call.outputs, 1 + max(depths.get(x, 0) for x in call.inputs))
-    return max(depths.values(), default=0)
-
-
 def _nest(calls: list[_Call], outputs: list[Value], names: Names) -> list[_Call]:
-    size = max(_MAX_DEPTH // 2, len(calls) // _MAX_DEPTH + 1)
+    size = max(MAX_DEPTH // 2, len(calls) // MAX_DEPTH + 1)
     last_use = {x: index for index, call in enumerate(calls) for x in call.inputs}
     last_use |= dict.fromkeys(outputs, len(calls) + size)
     blocks = []

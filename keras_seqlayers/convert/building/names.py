@@ -23,6 +23,8 @@ class Names:
 
 def scope_of(name: str) -> str:
     """`"dense"` for `"dense/kernel"`. A name outside any scope stands for itself."""
+    # Freezing in TensorFlow 2 names a variable after the op that reads it.
+    name = name.partition("/ReadVariableOp")[0]
     return name.rpartition("/")[0] or name
 
 

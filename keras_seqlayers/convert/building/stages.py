@@ -2,13 +2,27 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, walk
+
+# Keras walks a model's layers recursively, so a deeper one is made of nested models.
+MAX_DEPTH = 200
+VIEWS = ("transpose", "reshape", "flip", "reverse_sequence", "cast", "slice", "take")
 
 
 def stands_alone(value: Value) -> bool:
     """Whether a value gets a layer to itself: a native one, a loop or a cond."""
     return value.op == "layer" or "binds" in value.params
+
+
+def is_deep(outputs: list[Value]) -> bool:
+    """Whether a path may lead through more layers than one Keras model can have on it."""
+    depths: dict[Value, int] = {}
+    for value in walk(outputs):
+        before = max((depths[arg] for arg in value.args), default=1)
+        depths[value] = before + 2 * stands_alone(value)  # itself, and the ops that follow it
+    return max(depths.values()) > MAX_DEPTH
 
 
 def operands(value: Value) -> list[Value]:
@@ -36,12 +50,13 @@ def split_into_stages(outputs: list[Value]) -> list[list[Value]]:
         for arg in needs(value):
             depth[arg] = max(depth[arg], depth[value] + stands_alone(value))
 
-    plain = {v for v in placed if v.op not in ("input", "item") and not stands_alone(v)}
+    homes = _homes([value for value in order if value in placed], needs, outputs)
+    plain = {value for value in placed if value.op != "input" and value not in homes}
     groups = _Groups()
     for value in order:
-        if value.op == "item":
-            groups.join(value, value.args[0])
-        elif value in placed:
+        if value in homes:
+            groups.join(value, homes[value])
+        if value in plain or stands_alone(value):
             level = depth[value] + stands_alone(value)
             near = [v for v in (value, *needs(value)) if v in plain and depth[v] == level]
             for other in near[1:]:
@@ -51,7 +66,36 @@ def split_into_stages(outputs: list[Value]) -> list[list[Value]]:
     for value in order:
         if value in placed and value.op != "input":
             stages[groups.find(value)].append(value)
-    return sorted(stages.values(), key=lambda stage: (-depth[stage[0]], not stands_alone(stage[0])))
+    heads = sorted(stages, key=lambda head: (-depth[head], not stands_alone(head)))
+    return [stages[head] for head in heads]
+
+
+def _homes(
+    order: list[Value], needs: Callable[[Value], list[Value]], outputs: list[Value]
+) -> dict[Value, Value]:
+    """For each value that goes into a lone layer, the value that this layer is there for.
+
+    A loop takes along the ops that only prepare its operands, and the views of its results.
+    """
+    homes = {value: value for value in order if stands_alone(value)}
+    users: dict[Value, list[Value]] = defaultdict(list, {output: [ABSENT] for output in outputs})
+    for value in order:
+        for arg in needs(value):
+            users[arg].append(value)
+        if value.op == "item":
+            homes[value] = value.args[0]
+        elif (
+            value.op in VIEWS
+            and "binds" in (home := homes.get(value.args[0], ABSENT)).params
+            and all(arg.op == "input" or arg in needs(home) for arg in value.args[1:])
+        ):
+            homes[value] = home
+    for value in reversed(order):
+        found = {homes.get(user, ABSENT) for user in users[value]}
+        is_plain = value.op != "input" and all(arg.op != "weight" for arg in value.args)
+        if is_plain and len(found) == 1 and "binds" in (home := found.pop()).params:
+            homes.setdefault(value, home)
+    return homes
 
 
 class _Groups:

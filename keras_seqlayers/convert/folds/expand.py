@@ -61,7 +61,7 @@ def _step(cell: LSTM) -> list[Value]:
 
 
 def _scan(lstm: LSTM, index: int) -> Value:
-    loop, steps = Loop(f"{lstm.value.key}:{min(index, H)}"), lstm.x.shape[1]
+    loop, steps = Loop(f"{lstm.value.key}:{min(index, H)}", lstm.name), lstm.x.shape[1]
     h, c = (loop.state(number, state) for number, state in enumerate(_initial(lstm)))
     backwards = lstm.options["go_backwards"]
     x = build.swap(build.flip(lstm.x, 1) if backwards else lstm.x)

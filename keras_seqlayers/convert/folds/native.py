@@ -37,15 +37,19 @@ class Plan:
         return {y: item(self.call(y, x), 0, y.shape, y.dtype) for y, x in inputs.items()}
 
 
-def fold_layers(outputs: list[Value]) -> list[Value]:
+def fold_layers(outputs: list[Value], *, share: bool) -> list[Value]:
+    """Without `share`, a weight that has several uses is left to plain ops."""
     users = users_of(outputs)
     replacements: Replacements = {}
     lstms: list[list[Value]] = []
     for value in walk(outputs):
         if value.op == "weight" and _used_alike(value, users):
-            if users[value][0].op == "lstm":
-                lstms += [users[value]] if value == users[value][0].args[4] else []
-            else:
+            calls = users[value]
+            if len(calls) > 1 and not share:
+                continue
+            if calls[0].op == "lstm":
+                lstms += [calls] if value == calls[0].args[4] else []
+            elif not _is_unrolled(calls):
                 replacements |= _weighted(value, users)
         elif not value.scopes and (plan := _weightless(value)):
             replacements |= plan.replacing({value: value.args[0]})
@@ -56,6 +60,11 @@ def fold_layers(outputs: list[Value]) -> list[Value]:
 def _used_alike(weight: Value, users: Users) -> bool:
     uses = [(user.op, user.params, user.scopes, user.args.count(weight)) for user in users[weight]]
     return all(use == (*uses[0][:2], frozenset(), 1) for use in uses)
+
+
+def _is_unrolled(calls: list[Value]) -> bool:
+    """Whether uses of a weight feed each other. A layer for it would cut the model at each step."""
+    return len(calls) > 1 and calls[0] in walk(calls[-1].args)
 
 
 def _owns_weights(calls: list[Value], start: int, users: Users) -> bool:

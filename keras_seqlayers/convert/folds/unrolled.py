@@ -1,6 +1,7 @@
 """Chains of LSTM cells that share their weights, as one LSTM each."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.constants import scalar
@@ -11,10 +12,15 @@ from keras_seqlayers.convert.symbolic.recurrence import (
     FINAL_H,
     LSTM,
     H,
+    dropout_over,
     is_zero,
     lstm_result,
+    zero_padding,
 )
-from keras_seqlayers.convert.symbolic.values import ABSENT, Value, users_of, walk
+from keras_seqlayers.convert.symbolic.shapes import ELEMENTWISE
+from keras_seqlayers.convert.symbolic.values import ABSENT, Value, give_name, users_of, walk
+
+_MOST_OPS = 8  # between one cell and the next
 
 
 def roll_up(outputs: list[Value]) -> list[Value]:
@@ -79,24 +85,48 @@ def _lengths(
     """The lengths at which rows leave the chain, ABSENT if none do, or None if it is no LSTM."""
     if not any(links[cell][1] for cell in chain[1:]):
         return ABSENT
-    found = set()
+    guard = as_guard(LSTM.of(chain[1]).h)
+    if not guard:
+        return None
     for step, value in enumerate(chain):
-        cell = LSTM.of(value)
-        for result in users[value]:
-            state = {H: cell.h, CS: cell.c}.get(result["index"])
-            for guard in map(as_guard, users[result]):
-                if not guard or guard.fresh != result or scalar(guard.step) != step:
-                    return None
-                if not (is_zero(guard.held) or guard.held == state):
-                    return None
-                found.add(guard.lengths)
-        if step and not all(
-            (guard := as_guard(now))
-            and (guard.held == then or (is_zero(guard.held) and is_zero(then)))
-            for now, then in zip(value.args[1:3], chain[step - 1].args[1:3], strict=True)
-        ):
+        if not _is_seen_only_while_real(value, step, guard.lengths, users):
             return None
-    return found.pop() if len(found) == 1 else None
+        if step and not all(map(_holds, value.args[1:3], chain[step - 1].args[1:3])):
+            return None
+    return guard.lengths
+
+
+def _holds(value: Value, state: Value) -> bool:
+    """Whether `value` is a guard that leaves ended rows with this state."""
+    guard = as_guard(value)
+    return guard is not None and (guard.held == state or (is_zero(guard.held) and is_zero(state)))
+
+
+def _is_seen_only_while_real(
+    cell: Value, step: int, lengths: Value, users: dict[Value, list[Value]]
+) -> bool:
+    """Whether every way from a cell's results keeps rows apart, until a guard drops ended ones."""
+    pending, seen = [cell], {cell}
+    for value in pending:
+        for user in users[value]:
+            guard = as_guard(user)
+            if guard and guard.fresh == value != guard.held:
+                if (scalar(guard.step), guard.lengths) != (step, lengths):
+                    return False
+            elif not _keeps_rows(user, value):
+                return False
+            elif user not in seen:
+                seen.add(user)
+                pending.append(user)
+    return True
+
+
+def _keeps_rows(user: Value, arg: Value) -> bool:
+    if user.op in ("lstm_cell", "matmul"):
+        return arg not in user.args[1:]
+    on_features = user.op in ("concatenate", "softmax") and user["axis"] == 1
+    pointwise = user.op in ELEMENTWISE or user.op in ("item", "dropout")
+    return user.rank == 2 and (on_features or pointwise)
 
 
 def _as_lstm(
@@ -115,26 +145,57 @@ def _as_lstm(
                 guard = as_guard(user)
                 if guard and is_zero(guard.held):
                     replacements[user] = result
-                elif final:
+                elif final and _holds(user, cell.args[1 if index == H else 2]):
                     replacements[user] = lstm.result(final)
     return replacements
 
 
 def _restack(value: Value) -> Value | None:
-    """The tensor itself, if `value` joins all of its slices again."""
+    """Ops on a whole sequence, if `value` joins the same ops on each of its steps."""
     if value.op != "concatenate":
         return None
     axis, parts = value["axis"], value.args
     expanded = parts[0].op == "reshape" and parts[0].shape[axis] == 1
-    slices = [
+    steps = [
         build.drop_axes(part, [axis]) if expanded and part.shape[axis] == 1 else part
         for part in parts
     ]
-    if slices[0].op != "take":
+    if not (whole := _as_sequence(steps, _MOST_OPS)):
         return None
-    source, along = slices[0].args[0], slices[0]["axis"]
-    if source.shape[along] != len(parts):
+    return build.reshape(build.move_axis(whole, 0, axis), value.shape)
+
+
+def _as_sequence(steps: Sequence[Value], budget: int) -> Value | None:
+    """The time-major tensor whose rows these are, if it can be had without joining them."""
+    first = steps[0]
+    if not budget or any((step.op, step.shape) != (first.op, first.shape) for step in steps):
         return None
-    if any(part != build.take(source, index, along) for index, part in enumerate(slices)):
+    if first.op == "take":
+        source, axis = first.args[0], first["axis"]
+        is_whole = source.shape[axis] == len(steps) and all(
+            step == build.take(source, index, axis) for index, step in enumerate(steps)
+        )
+        return build.move_axis(source, axis, 0) if is_whole else None
+    if guards := [guard for guard in map(as_guard, steps) if guard and is_zero(guard.held)]:
+        wanted = [(index, guards[0].lengths) for index in range(len(steps))]
+        alike = [(scalar(guard.step), guard.lengths) for guard in guards] == wanted
+        fresh = alike and _as_sequence([guard.fresh for guard in guards], budget - 1)
+        fits = fresh and fresh.shape[1:] == first.shape
+        return zero_padding(fresh, guards[0].lengths) if fresh and fits else None
+    if first.op not in (*ELEMENTWISE, "dropout", "matmul") or any(
+        {**step.params, "name": ""} != {**first.params, "name": ""} for step in steps
+    ):
         return None
-    return build.reshape(build.move_axis(source, along, axis), value.shape)
+    args = []
+    for column in zip(*(step.args for step in steps), strict=True):
+        if len(set(column)) == 1:
+            args.append(column[0])
+        elif column[0].rank == first.rank and (whole := _as_sequence(column, budget - 1)):
+            args.append(whole)
+        else:
+            return None
+    if max(arg.rank for arg in args) <= first.rank:
+        return None
+    if first.op == "dropout":
+        return dropout_over(first, args[0])
+    return give_name(build.make(first.op, *args, **first.params), first.name)

@@ -92,7 +92,7 @@ def _past_rowwise(value: Value, inner: Any) -> Value | None:
         return None
     if any(arg.shape[:-1] != value.shape[:-1] for arg in moved) and view.op != "transpose":
         return None
-    params = {"axis": view.args[0].rank - 1} if "axis" in value.params else {}
+    params: dict[str, Any] = {"axis": view.args[0].rank - 1} if "axis" in value.params else {}
     if noise_shape := value.params.get("noise_shape"):
         if view.op != "transpose":
             return None

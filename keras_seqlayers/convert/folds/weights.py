@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keras_seqlayers.convert.symbolic import build, sizes
+from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.constants import REARRANGE, sizes_in, uniform, weight
 from keras_seqlayers.convert.symbolic.recurrence import LSTM
 from keras_seqlayers.convert.symbolic.values import Value, users_of, walk
@@ -12,9 +12,16 @@ _CELLS = ("lstm", "lstm_cell")
 
 
 def settle_trainable(outputs: list[Value]) -> list[Value]:
-    """Where the file does not say whether an array trains, it does if it is used as a weight."""
+    """Where the file does not say whether an array trains, it does if it is used as a weight.
+
+    But in a file that marks its variables, an unmarked filter or matrix is a fixed one, such as
+    those that cut windows or mix colours.
+    """
     outputs = build.rewrite(outputs, _own_filled_weights)
-    roots = [arg for value in walk(outputs) for arg in _weight_arguments(value)]
+    order = walk(outputs)
+    marks_variables = any(value.op == "weight" and value["trainable"] for value in order)
+    users = [value for value in order if not (marks_variables and value.op in (*_LINEAR, "add"))]
+    roots = [arg for value in users for arg in _weight_arguments(value)]
     trained = set(walk(roots, lambda v: v.args if v.op in (*REARRANGE, "cast", "take") else ()))
 
     def decide(value: Value) -> Value | None:
@@ -32,7 +39,7 @@ def _own_filled_weights(value: Value) -> Value | None:
     for index, vector in enumerate(vectors):
         is_variable = vector.op == "weight" and vector["trainable"] is not None
         if not is_variable and (number := uniform(vector)) is not None:
-            array = np.full(sizes.known(vector.shape), number, vector.dtype)
+            array = np.full(np.array(vector.shape, int), number, vector.dtype)
             vectors[index] = weight(f"{kernel.name}/filled_{index}", array, None)
     return value.altered([*value.args[: -len(vectors)], *vectors])
 

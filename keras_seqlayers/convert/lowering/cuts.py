@@ -1,17 +1,16 @@
-"""Where to cut a graph so as to leave out a loop or a cond."""
+"""Where to cut a graph so as to leave out a node, a loop or a cond."""
 
 from collections.abc import Callable, Iterable
 
 from keras_seqlayers.convert.graph import Graph, Node, Ref
 
-_PLUMBING = ("Identity", "TensorArraySizeV3", "TensorListLength", "Range")
+_SIZES = ("TensorArraySizeV3", "TensorListLength")
+_PLUMBING = ("Identity", "Range", *_SIZES)
 _READERS = ("TensorArrayGatherV3", "TensorArrayReadV3", "TensorListStack", "TensorListGetItem")
 
 
 def advice(graph: Graph, node: Node) -> str:
-    """A sentence with the `outputs=` before a loop or cond and the `inputs=` after it, or none."""
-    if not (node.op == "Merge" or node.functions()):
-        return ""
+    """A sentence with the `outputs=` before a node and the `inputs=` after it, or none."""
     before, after = _names(graph, _before(graph, node)), _names(graph, _after(graph, node))
     cuts = [f"`outputs={before}` for the part before it"] if before else []
     cuts += [f"`inputs={after}` for the part after it"] if after else []
@@ -41,7 +40,8 @@ def _search(start: Iterable[Ref], onward: Callable[[Ref], Iterable[Ref] | None])
 
 def _before(graph: Graph, node: Node) -> list[Ref]:
     """The nearest tensors of data that lie in no cond."""
-    data, depth = set(), {}
+    data: set[str] = set()
+    depth: dict[str, int] = {}
     for earlier in graph.upstream(node.inputs, controls=True):
         names = [ref.node for ref in earlier.inputs]
         if earlier.op == "Placeholder" or (
@@ -72,7 +72,8 @@ def _after(graph: Graph, node: Node) -> list[Ref]:
             passed_on = later and all(other.op in _PLUMBING + _READERS for other in later)
         else:
             listed = any(other.op.startswith(("TensorArray", "TensorList")) for other in later)
-            passed_on = listed and graph.nodes[ref.node].op in _PLUMBING
+            op = graph.nodes[ref.node].op
+            passed_on = op in _SIZES or (listed and op in _PLUMBING)
         return [Ref(other.name) for other in later] if passed_on else None
 
     return _search((ref for ref in used if ref.node == node.name), onward)

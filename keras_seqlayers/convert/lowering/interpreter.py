@@ -76,9 +76,9 @@ def lower(graph: Graph) -> Lowered:
                 else "is not a tensor of a fixed shape"
             )
             interpreter.note(ref.node, graph.nodes[ref.node].op, f"its output {why}")
-        elif output is not _FAILED and output.scopes:
+        elif isinstance(output, Value) and output.scopes:
             interpreter.note(ref.node, graph.nodes[ref.node].op, "its output lies inside a cond")
-    interpreter.check_sizes([output for output in outputs if isinstance(output, Value)], graph)
+    interpreter.check_portable([y for y in outputs if isinstance(y, Value)], graph)
     return Lowered(inputs, outputs, list(interpreter.problems.values()))
 
 
@@ -105,20 +105,11 @@ class _Interpreter:
             Value("input", (), shape, attrs["dtype"], {"name": name}), name.removesuffix(":0")
         )
 
-    def check_sizes(self, outputs: list[Value], graph: Graph) -> None:
-        """Notes where a size that depends on the data begins to matter."""
+    def check_portable(self, outputs: list[Value], graph: Graph) -> None:
         for value in walk(outputs):
-            dims = [
-                *value.shape,
-                *(value.data.flat if value.op == "constant" and value.data.dtype == object else ()),
-            ]
-            if any(map(sizes.is_measured, dims)) and not any(
-                sizes.is_measured(n) for arg in value.args for n in arg.shape
-            ):
-                op = graph.nodes[value.name].op if value.name in graph.nodes else "Range"
-                self.note(
-                    value.name, op, "its shape depends on the data, which no backend can compile"
-                )
+            if reason := _why_not_portable(value):
+                node = graph.nodes.get(value.name)
+                self.note(value.name, node.op if node else value.op, reason)
 
     def run(
         self, graph: Graph, inputs: Sequence[Any], outputs: Sequence[Ref], prefix: str
@@ -152,11 +143,9 @@ class _Interpreter:
                 "only its first output can be imported",
             )
         except (ValueError, _AlreadyNoted, *MALFORMED) as error:
-            advice = (
-                cuts.advice(frame.graph, node)
-                if self.depth == 1 and len(self.problems) < _MOST_ADVICE
-                else ""
-            )
+            is_first = all(x is not _FAILED for x in inputs)
+            advised = is_first and self.depth == 1 and len(self.problems) < _MOST_ADVICE
+            advice = cuts.advice(frame.graph, node) if advised else ""
             self.note(name, node.op, _explain(error) + advice)
             return _FAILED
         return [give_name(x, name) if isinstance(x, Value) else x for x in results]
@@ -213,6 +202,20 @@ class _Interpreter:
         require(len(sides) == 1, "it does not join the two branches of a cond")
         frame.branches[Ref(node.name)] = first & second
         return [conds.join(sides[0].predicate, *((y, x) if sides[0].taken_if else (x, y)))]
+
+
+def _why_not_portable(value: Value) -> str | None:
+    holds_sizes = value.op == "constant" and value.data.dtype == object
+    dims = [*value.shape, *(value.data.flat if holds_sizes else ())]
+    inherited = any(sizes.is_measured(size) for arg in value.args for size in arg.shape)
+    if any(map(sizes.is_measured, dims)) and not inherited:
+        return "its shape depends on the data, which no backend can compile"
+    # A product with a large number is how graphs hash, and it is meant to exceed 32 bits.
+    limit = 2**16 if value.op == "multiply" else 2**31 - 1
+    numbers = (arg.data for arg in value.args if arg.op == "constant" and arg.data.dtype == "int64")
+    if any(((array > limit) | (array < ~limit)).any() for array in numbers):
+        return "its integers may need 64 bits, and Keras keeps only 32 on JAX and Torch"
+    return None
 
 
 def _prefix(node: Node, name: str, outer: str = "") -> str:

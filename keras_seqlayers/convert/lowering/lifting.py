@@ -1,7 +1,7 @@
 """A loop around LSTM cells, as ops on whole sequences and no loop."""
 
 from keras_seqlayers.convert.symbolic import build
-from keras_seqlayers.convert.symbolic.patterns import as_guard
+from keras_seqlayers.convert.symbolic.patterns import as_guard, restates_size
 from keras_seqlayers.convert.symbolic.recurrence import (
     CS,
     FINAL_C,
@@ -12,6 +12,7 @@ from keras_seqlayers.convert.symbolic.recurrence import (
     dropout_over,
     is_zero,
     lstm_result,
+    zero_padding,
 )
 from keras_seqlayers.convert.symbolic.shapes import ALONG_AXIS, ELEMENTWISE, axes_of
 from keras_seqlayers.convert.symbolic.sizes import Dim
@@ -31,23 +32,25 @@ def lift_loop(
     for value in within(loop.scope, [*updates.values(), *outputs]):
         if value.op == "lstm_cell":
             cell = LSTM.of(value)
-            loops_back = [updates.get(cell.h), updates.get(cell.c)] == [
-                cell.result(H),
-                cell.result(CS),
-            ]
+            h, c = _unsized(cell.h), _unsized(cell.c)
+            loops_back = (updates.get(h), updates.get(c)) == (cell.result(H), cell.result(CS))
             if not loops_back or cell.x not in lifted or any(w.scopes for w in cell.weights):
                 return None
-            lstm = cell.but(
-                x=build.swap(lifted[cell.x]), h=cell.h.args[0], c=cell.c.args[0], lengths=lengths
-            )
+            first_h, first_c = (build.sized(state.args[0], 1, cell.units) for state in (h, c))
+            lstm = cell.but(x=build.swap(lifted[cell.x]), h=first_h, c=first_c, lengths=lengths)
             lifted |= {cell.result(index): build.swap(lstm.result(index)) for index in range(H + 1)}
-            finals |= {cell.h: lstm.result(FINAL_H), cell.c: lstm.result(FINAL_C)}
+            finals |= {h: lstm.result(FINAL_H), c: lstm.result(FINAL_C)}
         elif value not in lifted and (sequence := _lift(loop, length, value, lifted)):
             lifted[value] = give_name(sequence, value.name)
     if not (updates.keys() <= finals.keys() and all(output in lifted for output in outputs)):
         return None
     stacks = [_zero_padding(output, lifted[output], lengths) for output in outputs]
     return [finals[state] for state in updates], stacks
+
+
+def _unsized(state: Value) -> Value:
+    """A cell's state as it was before the cell stated its width."""
+    return state.args[0] if restates_size(state) else state
 
 
 def _without_guards(
@@ -102,9 +105,5 @@ def _lift(loop: Loop, length: Dim, value: Value, lifted: dict[Value, Value]) -> 
 def _zero_padding(step: Value, sequence: Value, lengths: Value) -> Value:
     while step.op == "dropout":
         step = step.args[0]
-    if lengths is ABSENT or lstm_result(step, "lstm_cell"):
-        return sequence
-    steps = build.cast(build.arange(sequence.shape[0]), lengths.dtype)
-    real = build.apply("less", steps, build.expand(lengths, 1))
-    real = build.reshape(real, (*real.shape, *[1] * (sequence.rank - 2)))
-    return build.swap(build.apply("where", real, build.swap(sequence), 0))
+    is_zero_already = lengths is ABSENT or lstm_result(step, "lstm_cell")
+    return sequence if is_zero_already else zero_padding(sequence, lengths)

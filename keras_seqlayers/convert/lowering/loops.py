@@ -157,17 +157,15 @@ def _limits(condition: Value, variables: _Variables) -> tuple[list[Dim], list[Va
 
 
 def _bound(term: Value, counters: dict[Value, tuple[Dim, int]]) -> Value:
-    comparison = as_comparison(term)
-    for side in (0, 1) if comparison else ():
-        assert comparison
-        counter, limit = uncast(comparison[side]), uncast(comparison[1 - side])
+    smaller, larger, holds = as_comparison(term) or (term, term, True)
+    for counter, limit, rising in (smaller, larger, holds), (larger, smaller, not holds):
+        counter, limit = uncast(counter), uncast(limit)
         start, step = counters.get(counter, (0, 0))
-        rising = comparison.holds == (side == 0)
         if step and (step > 0) == rising and not limit.rank and not limit.scopes >= counter.scopes:
             limit = build.cast(limit, "int32")
             distance = limit if start == 0 else apply("subtract", limit, constant(start))
             distance = distance if rising else apply("negative", distance)
-            extra = abs(step) - comparison.holds
+            extra = abs(step) - holds
             distance = apply("add", distance, extra) if extra else distance
             return apply("floor_divide", distance, abs(step)) if abs(step) > 1 else distance
     raise ValueError("its condition is not a counter that runs to a fixed limit")

@@ -5,44 +5,19 @@ import string
 from collections.abc import Callable
 
 from keras_seqlayers.convert.ops.table import DTYPES, axis_in, integers, one_of, op, require
-from keras_seqlayers.convert.symbolic import build, measured
+from keras_seqlayers.convert.symbolic import build, measured, sizes
 from keras_seqlayers.convert.symbolic.build import apply, make
 from keras_seqlayers.convert.symbolic.constants import constant
 from keras_seqlayers.convert.symbolic.values import Value
 
+_NAMED_ALIKE = (
+    *("Abs", "Sign", "Square", "Sqrt", "Rsqrt", "Reciprocal", "Exp", "Expm1", "Log", "Log1p"),
+    *("Floor", "Ceil", "Round", "Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Erf", "Sigmoid"),
+    *("Relu", "Relu6", "Elu", "Selu", "Softplus", "Softsign", "IsNan", "IsInf", "IsFinite"),
+    *("Add", "Maximum", "Minimum", "Less", "Greater"),
+)
 _ELEMENTWISE = {
-    **{
-        name: name.lower()
-        for name in (
-            *(
-                "Abs",
-                "Sign",
-                "Square",
-                "Sqrt",
-                "Rsqrt",
-                "Reciprocal",
-                "Exp",
-                "Expm1",
-                "Log",
-                "Log1p",
-            ),
-            *(
-                "Floor",
-                "Ceil",
-                "Round",
-                "Sin",
-                "Cos",
-                "Tan",
-                "Sinh",
-                "Cosh",
-                "Tanh",
-                "Erf",
-                "Sigmoid",
-            ),
-            *("Relu", "Relu6", "Elu", "Selu", "Softplus", "Softsign", "IsNan", "IsInf", "IsFinite"),
-            *("Add", "Maximum", "Minimum", "Less", "Greater"),
-        )
-    },
+    **{name: name.lower() for name in _NAMED_ALIKE},
     **{f"A{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
     "Neg": "negative",
     "Inv": "reciprocal",
@@ -70,17 +45,11 @@ def _elementwise(kernel: str, /, *operands: Value) -> Value:
     return make(kernel, *measured.meet(operands))
 
 
-def _comparison(
-    kernel: str, /, x: Value, y: Value, *, incompatible_shape_error: bool = True
-) -> Value:
-    one_of("incompatible_shape_error", incompatible_shape_error, True)
-    return _elementwise(kernel, x, y)
-
-
 for _name, _kernel in _ELEMENTWISE.items():
     op(_name)(functools.partial(_elementwise, _kernel))
-op("Equal")(functools.partial(_comparison, "equal"))
-op("NotEqual")(functools.partial(_comparison, "not_equal"))
+# Shapes that do not broadcast are always an error here, never the scalar that `==` would give.
+for _name, _kernel in ("Equal", "equal"), ("NotEqual", "not_equal"):
+    op(_name, ignores=["incompatible_shape_error"])(functools.partial(_elementwise, _kernel))
 
 
 @op("Cast")
@@ -128,6 +97,11 @@ def multiply_no_nan(x: Value, y: Value) -> Value:
 @op("Xlogy")
 def xlogy(x: Value, y: Value) -> Value:
     return apply("multiply", x, apply("log", apply("where", apply("equal", x, 0), 1, y)))
+
+
+@op("Xdivy")
+def xdivy(x: Value, y: Value) -> Value:
+    return apply("divide", x, apply("where", apply("equal", x, 0), 1, y))
 
 
 @op("TruncateDiv")
@@ -189,6 +163,12 @@ op("Cumsum")(functools.partial(_running, "cumsum", 0))
 op("Cumprod")(functools.partial(_running, "cumprod", 1))
 
 
+@op("EuclideanNorm")
+def euclidean_norm(x: Value, axes: Value, *, keep_dims: bool) -> Value:
+    require(x.is_float, "it takes the norm of integers")
+    return apply("sqrt", _reduction("sum", apply("square", x), axes, keep_dims=keep_dims))
+
+
 @op("L2Loss")
 def l2_loss(x: Value) -> Value:
     return apply("multiply", build.reduce("sum", apply("square", x), range(x.rank)), 0.5)
@@ -224,7 +204,7 @@ def einsum(*operands: Value, equation: str) -> Value:
     result = result.replace("...", widest)
     require("".join([*terms, result]).isalpha(), f"its equation {equation!r} is not understood")
     if len(terms) == 2 and len(terms[1]) == 2 <= len(terms[0]):
-        (*leading, inner), outer = terms[0], terms[1][1]
+        leading, inner, outer = terms[0][:-1], terms[0][-1], terms[1][1]
         distinct = len({*leading, inner, outer}) == len(leading) + 2
         if distinct and terms[1][0] == inner and list(result) == [*leading, outer]:
             return _product(operands[0], operands[1], False, False)
@@ -240,3 +220,25 @@ def band_part(x: Value, lower: Value, upper: Value) -> Value:
         inside = apply("logical_or", apply("less", limit, 0), apply("less_equal", distance, limit))
         kept = apply("logical_and", kept, inside)
     return apply("where", kept, x, 0)
+
+
+def _main_diagonal(k: Value | None) -> None:
+    require(k is None or set(integers(k, "k")) == {0}, "its diagonal is not the main one")
+
+
+@op("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3", ignores=["align"])
+def diagonal_matrix(diagonal: Value, k: Value | None = None, *rest: Value) -> Value:
+    _main_diagonal(k)
+    *shape, fill = rest or [constant(0, diagonal.dtype)]
+    require(all(integers(size, "size") == [-1] for size in shape), "it pads the matrix")
+    places = build.arange(diagonal.shape[-1])
+    on_diagonal = apply("equal", build.expand(places, 1), places)
+    return apply("where", on_diagonal, build.expand(diagonal, diagonal.rank), fill)
+
+
+@op("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3", ignores=["align"])
+def diagonal_part(x: Value, k: Value | None = None, _: Value | None = None) -> Value:
+    _main_diagonal(k)
+    *leading, rows, columns = x.shape
+    places = apply("multiply", build.arange(sizes.minimum(rows, columns)), constant(columns + 1))
+    return build.take(build.reshape(x, [*leading, rows * columns]), places, x.rank - 2)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from keras_seqlayers.convert.ops.table import axis_in, dims, integers, one_of, op, require
-from keras_seqlayers.convert.symbolic import build, sizes
+from keras_seqlayers.convert.symbolic import build, measured, sizes
 from keras_seqlayers.convert.symbolic.build import apply, make
 from keras_seqlayers.convert.symbolic.constants import constant, scalar
 from keras_seqlayers.convert.symbolic.patterns import as_vector
-from keras_seqlayers.convert.symbolic.shapes import with_size
+from keras_seqlayers.convert.symbolic.shapes import broadcast_shapes, with_size
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import Value
 
@@ -74,6 +74,12 @@ def broadcast_to(x: Value, shape: Value) -> Value:
     return fill(shape, x)
 
 
+@op("BroadcastArgs")
+def broadcast_args(first: Value, second: Value) -> Value:
+    shape = broadcast_shapes(dims(each, "shape") for each in (first, second))
+    return constant(np.array(shape, object), first.dtype)
+
+
 @op("ZerosLike")
 def zeros_like(x: Value) -> Value:
     return build.full(x.shape, 0, x.dtype)
@@ -104,6 +110,14 @@ def range_of(start: Value, limit: Value, delta: Value) -> Value:
     return numbers if first == 0 else apply("add", numbers, start)
 
 
+@op("LinSpace")
+def evenly_spaced(start: Value, stop: Value, count: Value) -> Value:
+    (size,) = dims(count, "count")
+    gaps = build.cast(constant(sizes.maximum(size - 1, 1)), start.dtype)
+    step = apply("divide", apply("subtract", stop, start), gaps)
+    return apply("add", apply("multiply", build.cast(build.arange(size), start.dtype), step), start)
+
+
 @op("OneHot")
 def one_hot(indices: Value, depth: Value, on: Value, off: Value, *, axis: int) -> Value:
     classes = build.cast(build.arange(*dims(depth, "depth")), "int32")
@@ -115,6 +129,7 @@ def one_hot(indices: Value, depth: Value, on: Value, off: Value, *, axis: int) -
 @op("Reshape")
 def reshape(x: Value, shape: Value) -> Value:
     wanted = dims(shape, "shape")
+    x = measured.fit(x, wanted)
     if -1 in wanted:
         axis = wanted.index(-1)
         wanted[axis] = sizes.product(x.shape) // sizes.product(with_size(wanted, axis, 1))
@@ -280,3 +295,23 @@ def batch_to_space(x: Value, block_shape: Value, crops: Value) -> Value:
         size = x.shape[axis]
         x = _pieces(x, axis, [before, size - before - after, after])[1]
     return x
+
+
+@op("SpaceToDepth")
+def space_to_depth(x: Value, *, block_size: int, data_format: str) -> Value:
+    one_of("data_format", data_format, "NHWC")
+    rows, height, width, depth = x.shape
+    height, width = height // block_size, width // block_size
+    blocks = build.reshape(x, [rows, height, block_size, width, block_size * depth])
+    return build.reshape(
+        build.move_axis(blocks, 2, 3), [rows, height, width, depth * block_size**2]
+    )
+
+
+@op("DepthToSpace")
+def depth_to_space(x: Value, *, block_size: int, data_format: str) -> Value:
+    one_of("data_format", data_format, "NHWC")
+    rows, height, width, depth = x.shape
+    blocks = build.reshape(x, [rows, height, width, block_size, depth // block_size])
+    shape = [rows, height * block_size, width * block_size, depth // block_size**2]
+    return build.reshape(build.move_axis(blocks, 3, 2), shape)

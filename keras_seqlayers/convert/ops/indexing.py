@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keras_seqlayers.convert.ops.table import axis_in, dims, integer, integers, one_of, op, require
+from keras_seqlayers.convert.ops.table import axis_in, dims, integers, one_of, op, require
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.build import apply, make
 from keras_seqlayers.convert.symbolic.constants import constant, scalar
@@ -119,12 +119,22 @@ def gather_nd(x: Value, indices: Value, *, bad_indices_policy: str = "") -> Valu
     return build.take(build.reshape(x, [sizes.product(x.shape[:count]), *x.shape[count:]]), flat, 0)
 
 
+@op("Roll")
+def roll(x: Value, shifts: Value, axes: Value) -> Value:
+    shifts = build.reshape(build.cast(shifts, "int32"), [sizes.product(shifts.shape)])
+    for shift, axis in zip(_columns(shifts), integers(axes, "list of axes"), strict=True):
+        along = axis_in(axis, x.rank)
+        places = apply("subtract", build.arange(x.shape[along]), shift)
+        x = build.take(x, apply("mod", places, constant(x.shape[along])), along)
+    return x
+
+
 @op("TopKV2", ignores=["sorted"])
 def top_k(x: Value, k: Value, *, index_type: str = "int32") -> list[Value]:
     last = x.rank - 1
     order = make(
         "argsort", apply("negative", x if x.is_float else build.cast(x, "int64")), axis=last
     )
-    count = integer(k, "k")
+    (count,) = dims(k, "k")
     indices = build.sized(build.cut(order, last, 0, count), last, count)
     return [_pick(x, indices, last), build.cast(indices, index_type)]

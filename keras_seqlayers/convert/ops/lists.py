@@ -93,6 +93,12 @@ def gather(_: TensorList, indices: Value, array: TensorList) -> Value:
     return array.stacked() if whole else build.take(array.stacked(), indices, 0)
 
 
+@op("TensorArrayConcatV3", ignores=["dtype", "element_shape_except0"])
+def concatenate(_: TensorList, array: TensorList) -> Value:
+    rows = array.stacked()
+    return build.reshape(rows, [rows.shape[0] * rows.shape[1], *rows.shape[2:]])
+
+
 @op("TensorArraySizeV3")
 def array_size(_: TensorList, array: TensorList) -> Value:
     return list_length(array)
@@ -101,6 +107,12 @@ def array_size(_: TensorList, array: TensorList) -> Value:
 @op("TensorListReserve", ignores=_HINTS)
 def reserve(_: Value, size: Value) -> TensorList:
     return TensorList(None) if scalar(size) == 0 else _sized(size)
+
+
+@op("EmptyTensorList", ignores=_HINTS)
+def empty(*_: Value) -> TensorList:
+    """Once a loop's gradient has been taken, it fills such lists, which no output needs."""
+    return TensorList(None)
 
 
 @op("TensorListFromTensor", ignores=_HINTS)
@@ -116,6 +128,11 @@ def set_item(items: TensorList, index: Value, element: Value) -> TensorList:
 @op("TensorListGetItem", ignores=_HINTS)
 def get_item(items: TensorList, index: Value, _: Value) -> Value:
     return read(items, index, items)
+
+
+@op("TensorListGather", ignores=_HINTS)
+def gather_items(items: TensorList, indices: Value, _: Value) -> Value:
+    return gather(items, indices, items)
 
 
 @op("TensorListStack", ignores=[*_HINTS, "num_elements"])

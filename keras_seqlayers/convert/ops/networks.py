@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from keras_seqlayers.convert.ops.table import axis_in, integers, one_of, op, require
+from keras_seqlayers.convert.ops.table import axis_in, dims, integers, one_of, op, require
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.build import apply, make
 from keras_seqlayers.convert.symbolic.constants import constant
+from keras_seqlayers.convert.symbolic.shapes import with_size
+from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import Value
 
 _FORMATS = ("NHWC", "NCHW", "NDHWC", "NCDHW")
@@ -34,6 +36,19 @@ def softmax(x: Value) -> Value:
 @op("LogSoftmax")
 def log_softmax(x: Value) -> Value:
     return make("log_softmax", x, axis=x.rank - 1)
+
+
+@op("SoftmaxCrossEntropyWithLogits")
+def cross_entropy(logits: Value, labels: Value) -> Value:
+    """Only the first output: the other is the gradient."""
+    total = build.reduce("sum", apply("multiply", labels, log_softmax(logits)), [1])
+    return apply("negative", total)
+
+
+@op("SparseSoftmaxCrossEntropyWithLogits")
+def sparse_cross_entropy(logits: Value, labels: Value) -> Value:
+    """Likewise."""
+    return apply("negative", make("pick", log_softmax(logits), labels))
 
 
 def _spatial(name: str, values: Sequence[int], channel_axis: int) -> tuple[int, ...]:
@@ -126,7 +141,7 @@ def _pooling(
     return _windowed(x, data_format, padding, explicit_paddings, -np.inf, run)
 
 
-def _same_padding(size: sizes.Dim, window: int, stride: int) -> tuple[sizes.Dim, sizes.Dim]:
+def _same_padding(size: Dim, window: int, stride: int) -> tuple[Dim, Dim]:
     total = (size - 1) // stride * stride + window - size
     total = total if window >= stride else sizes.maximum(total, 0)
     return total // 2, total - total // 2
@@ -144,6 +159,61 @@ def max_pool_v2(x: Value, ksize: Value, strides: Value, *, padding: str, data_fo
     return _pooling(
         "max_pool", x, ksize=window, strides=steps, padding=padding, data_format=data_format
     )
+
+
+@op("ExtractImagePatches")
+def patches(
+    x: Value, *, ksizes: list[int], strides: list[int], rates: list[int], padding: str
+) -> Value:
+    one_of("padding", padding, "SAME", "VALID")
+    options = {"window": ksizes, "stride": strides, "rate": rates}
+    per_axis = zip(*(_spatial(name, values, 3) for name, values in options.items()), strict=True)
+    # The first axis of the image becomes two, so its second is then axis 3.
+    for axis, (window, stride, rate) in zip((1, 3), per_axis, strict=True):
+        span = (window - 1) * rate + 1
+        if padding == "SAME":
+            x = build.pad(x, _only(x.rank, axis, _same_padding(x.shape[axis], span, stride)))
+        starts = apply("multiply", build.arange((x.shape[axis] - span) // stride + 1), stride)
+        offsets = constant(np.arange(0, span, rate))
+        x = build.take(x, apply("add", build.expand(starts, 1), offsets), axis)
+    x = build.move_axis(x, 2, 3)
+    return build.reshape(x, [*x.shape[:3], sizes.product(x.shape[3:])])
+
+
+@op("Conv2DBackpropInput")
+def transposed_convolution(
+    shape: Value,
+    filters: Value,
+    x: Value,
+    *,
+    strides: list[int],
+    padding: str,
+    data_format: str,
+    dilations: list[int],
+    explicit_paddings: Sequence[int] = (),
+) -> Value:
+    """A convolution with the filters reversed, over the input spread out by its strides."""
+    one_of("padding", padding, "SAME", "VALID")
+    one_of("data_format", data_format, "NHWC")
+    one_of("dilations", list(dilations), [1] * 4)
+    _, *wanted, channels = dims(shape, "shape")
+    require(channels == filters.shape[2], "it is grouped")
+    for axis, size, stride in zip((1, 2), wanted, _spatial("stride", strides, 3), strict=True):
+        (window,), count = integers(constant(filters.shape[axis - 1]), "window"), x.shape[axis]
+        cropped = _same_padding(size, window, stride)[0] if padding == "SAME" else 0
+        x = build.pad(build.expand(x, axis + 1), _only(5, axis + 1, (0, stride - 1)))
+        x = build.reshape(x, [*x.shape[:axis], count * stride, *x.shape[axis + 2 :]])
+        x = build.cut(build.pad(x, _only(4, axis, (window - 1, window))), axis, cropped, None)
+        full = size + window - 1
+        x = build.reshape(build.cut(x, axis, 0, full), with_size(x.shape, axis, full))
+    turned = build.transpose(build.flip(build.flip(filters, 0), 1), [0, 1, 3, 2])
+    options = {"strides": (1, 1), "padding": "valid", "dilation_rate": (1, 1)}
+    return _slide("conv", x, turned, window=turned.shape[:2], **options)
+
+
+def _only(rank: int, axis: int, pair: tuple[Dim, Dim]) -> list[tuple[Dim, Dim]]:
+    """The widths that pad just one axis."""
+    return [pair if index == axis else (0, 0) for index in range(rank)]
 
 
 @op("BatchNormalization")

@@ -1,7 +1,8 @@
-"""TensorFlow's three block LSTM ops."""
+"""TensorFlow's three block LSTM ops, and its block GRU."""
 
 from keras_seqlayers.convert.ops.table import op, require
 from keras_seqlayers.convert.symbolic import build, sizes
+from keras_seqlayers.convert.symbolic.build import apply
 from keras_seqlayers.convert.symbolic.constants import scalar
 from keras_seqlayers.convert.symbolic.patterns import uncast
 from keras_seqlayers.convert.symbolic.recurrence import GATES, LSTM
@@ -40,8 +41,9 @@ def lstm_cell(
 
 
 def _sequence(
-    steps: Value, x: Value, *inputs: Value, use_peephole: bool, name: str, **options: object
+    operands: tuple[Value, ...], use_peephole: bool, name: str, **options: object
 ) -> list[Value]:
+    steps, x, *inputs = operands
     require(x.rank == 3 and steps.rank == 0, "its input is not (time, batch, features)")
     lstm = _lstm(_swap(x, name), *inputs, use_peephole=use_peephole, name=name, **options)
     count, most = scalar(steps), x.shape[0]
@@ -62,10 +64,22 @@ def block_lstm(
     *inputs: Value, forget_bias: float, cell_clip: float, use_peephole: bool, name: str
 ) -> list[Value]:
     options = {"forget_bias": forget_bias, "cell_clip": _clip(cell_clip), "gate_order": "icfo"}
-    return _sequence(*inputs, use_peephole=use_peephole, name=name, **options)
+    return _sequence(inputs, use_peephole, name, **options)
 
 
 @op("BlockLSTMV2")
 def block_lstm_v2(*inputs: Value, cell_clip: float, use_peephole: bool, name: str) -> list[Value]:
     options = {"forget_bias": 0.0, "cell_clip": _clip(cell_clip), "gate_order": "ifco"}
-    return _sequence(*inputs, use_peephole=use_peephole, name=name, **options)
+    return _sequence(inputs, use_peephole, name, **options)
+
+
+@op("GRUBlockCell")
+def gru_cell(x: Value, h: Value, w_ru: Value, w_c: Value, b_ru: Value, b_c: Value) -> list[Value]:
+    def dense(state: Value, kernel: Value, bias: Value) -> Value:
+        return apply("add", build.make("matmul", build.concatenate([x, state], 1), kernel), bias)
+
+    units, gates = w_c.shape[1], apply("sigmoid", dense(h, w_ru, b_ru))
+    reset, update = build.cut(gates, 1, 0, units), build.cut(gates, 1, units, None)
+    candidate = apply("tanh", dense(apply("multiply", h, reset), w_c, b_c))
+    kept = apply("multiply", update, apply("subtract", h, candidate))
+    return [reset, update, candidate, apply("add", kept, candidate)]

@@ -14,20 +14,8 @@ Translation = TypeVar("Translation", bound=Callable[..., Any])
 DTYPES = ("float32", "float16", "float64", "int32", "int64", "int16", "int8", "uint8", "bool")
 # Attributes that only repeat the inputs' dtypes and number, or that tune a kernel's speed.
 _INERT = {
-    *(
-        "T",
-        "N",
-        "Ta",
-        "Tb",
-        "Tidx",
-        "Tindices",
-        "Tparams",
-        "Taxis",
-        "Tperm",
-        "Tshape",
-        "Tdim",
-        "TI",
-    ),
+    *("T", "N", "Ta", "Tb", "Tidx", "Tindices", "Tparams", "Taxis", "Tperm", "Tshape", "Tdim"),
+    *("TI", "Tlabels", "Tshift"),
     *("Tlen", "Tmultiples", "Tpaddings", "Tblock_shape", "Tcrops", "Tindex", "Tk", "Index", "SrcT"),
     *("U", "index_type", "shape_type", "grad_a", "grad_b", "grad_x", "grad_y", "use_cudnn_on_gpu"),
 }

@@ -1,7 +1,6 @@
 """Values that the importer can compute itself: small constants, and shape arithmetic."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -117,7 +116,8 @@ def fold(value: Value) -> Value:
     """`value` as a constant if it is a small one, else as it is."""
     if not all(arg.op == "constant" for arg in value.args) or _has_size(value.params.values()):
         return value
-    if _has_size(value.shape) or math.prod(sizes.known(value.shape)) > MAX_FOLDED_ELEMENTS:
+    count = sizes.product(value.shape)
+    if _has_size(value.shape) or not isinstance(count, int) or count > MAX_FOLDED_ELEMENTS:
         return value
     arrays = [arg.data for arg in value.args]
     if any(array.dtype == object for array in arrays):

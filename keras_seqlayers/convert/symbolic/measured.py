@@ -68,3 +68,12 @@ def zero_extend(x: Value, size: Dim) -> Value:
     rows = sample(x, 0, positions)
     present = apply("less", positions, width_of(x.shape[0]))
     return apply("where", build.reshape(present, [size] + [1] * (x.rank - 1)), rows, 0)
+
+
+def fit(x: Value, shape: list[Dim]) -> Value:
+    """`x`, with a measured axis given the only size at which it can be reshaped to `shape`."""
+    axes = [axis for axis, size in enumerate(x.shape) if sizes.is_measured(size)]
+    if len(axes) != 1 or -1 in shape or any(map(sizes.is_measured, shape)):
+        return x
+    size = sizes.product(shape) // sizes.product(with_size(x.shape, axes[0], 1))
+    return sample(x, axes[0], build.arange(size))

@@ -35,6 +35,13 @@ def unit_reshape(value: Value) -> dict[int, int] | None:
     return {source: target for (source, _), (target, _) in zip(before, after, strict=True)}
 
 
+def restates_size(value: Value) -> bool:
+    """Whether `value` is a reshape that can only give one axis's size another name."""
+    if value.op != "reshape" or value.rank != value.args[0].rank:
+        return False
+    return sum(old != new for old, new in zip(value.args[0].shape, value.shape, strict=True)) == 1
+
+
 def trace(value: Value, rank: int) -> tuple[Value, dict[int, int]]:
     """The source that `value` only casts, transposes or repeats, and where its axes end up.
 
@@ -107,9 +114,9 @@ def as_comparison(value: Value) -> Comparison | None:
     if value.op == "logical_not" and (inner := as_comparison(value.args[0])):
         return inner._replace(holds=not inner.holds)
     if value.op in ("less", "greater_equal"):
-        return Comparison(*value.args, value.op == "less")
+        return Comparison(value.args[0], value.args[1], value.op == "less")
     if value.op in ("greater", "less_equal"):
-        return Comparison(*reversed(value.args), value.op == "greater")
+        return Comparison(value.args[1], value.args[0], value.op == "greater")
     return None
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.constants import uniform
-from keras_seqlayers.convert.symbolic.shapes import same_shape
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, item
 
@@ -71,6 +70,7 @@ class Loop:
     """Makes the values of one `scan`."""
 
     scope: str
+    name: str = ""  # if the scope is not fit to be one
 
     @property
     def counter(self) -> Value:
@@ -92,23 +92,34 @@ class Loop:
     ) -> tuple[list[Value], list[Value]]:
         """The final states and the stacked outputs, given each state's next value."""
         for state, update in updates.items():
-            for before, after in zip(
-                state.shape, same_shape(update.shape, state.shape), strict=True
-            ):
-                if isinstance(after - before, int):
-                    sizes.same(after - before, 0)
+            changes = (new - old for old, new in zip(state.shape, update.shape, strict=False))
+            if state.rank != update.rank or any(map(_is_never_zero, changes)):
+                raise ValueError("the shape of one of its variables changes from step to step")
         params = {"binds": (self.scope,), "length": length, "states": len(updates)}
         scan = Value("scan", (*updates, *updates.values(), *outputs), params=params)
+        scan.name = self.name or self.scope
         specs = [(state.shape, state.dtype) for state in updates]
         specs += [((length, *output.shape), output.dtype) for output in outputs]
         results = [item(scan, index, *spec) for index, spec in enumerate(specs)]
         return results[: len(updates)], results[len(updates) :]
 
 
+def _is_never_zero(size: Dim) -> bool:
+    return max(sizes.least(size, filled=True), sizes.least(-size, filled=True)) > 0
+
+
 def scan_parts(scan: Value) -> tuple[tuple[Value, ...], ...]:
     """A scan's states, their next values, and its outputs for one step."""
     count = scan["states"]
     return scan.args[:count], scan.args[count : 2 * count], scan.args[2 * count :]
+
+
+def zero_padding(sequence: Value, lengths: Value) -> Value:
+    """A time-major sequence with zeros from each row's length on."""
+    steps = build.cast(build.arange(sequence.shape[0]), lengths.dtype)
+    real = build.apply("less", steps, build.expand(lengths, 1))
+    real = build.reshape(real, (*real.shape, *[1] * (sequence.rank - 2)))
+    return build.swap(build.apply("where", real, build.swap(sequence), 0))
 
 
 def dropout_factors(dropout: Value, leading: Sequence[Dim] = ()) -> Value:

@@ -129,7 +129,8 @@ def _pad(x: Value, pad_width: Sequence[Shape], **_: Any) -> Spec:
 
 @_rule("concatenate")
 def _concatenate(*parts: Value, axis: int) -> Spec:
-    common = functools.reduce(same_shape, (with_size(part.shape, axis, 0) for part in parts))
+    shapes: list[Shape] = [with_size(part.shape, axis, 0) for part in parts]
+    common = functools.reduce(same_shape, shapes)
     return with_size(common, axis, sum(part.shape[axis] for part in parts)), parts[0].dtype
 
 

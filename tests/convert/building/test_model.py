@@ -8,6 +8,8 @@ from keras_seqlayers.convert.load import load_graph
 from tests.convert import recurrent_graphs as rnn
 from tests.convert.oracle import Written, assert_equal, kinds, normal, reloaded, variable
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
 X = normal(3, 5, 4)
 
 
@@ -48,17 +50,31 @@ def test_a_chain_of_more_layers_than_python_can_recurse_through():
     def function(x):
         first = x = x[:, 0]
         shared = variable("shared", 4, 4)
+        cell = rnn.block_cell(rnn.lstm_weights("cell", 4, 4))
         for index in range(520):
-            x = (
-                tf.sin(x @ (variable(f"kernel_{index}", 4, 4) if index % 400 else shared)) * 0.1
-                + first
-            )
+            kernel = variable(f"kernel_{index}", 4, 4) if index % 400 else shared
+            x = tf.sin((x if index % 400 else cell(x, (x, x))[0]) @ kernel) * 0.1 + first
         return x
 
     graph = Written(function, X)
-    model = reloaded(graph.imported())
-    assert len(model.weights) == 519
+    imported = graph.imported()
+    model = reloaded(imported)
+    assert len(model.trainable_weights) == 518 + 1 + 2
+    assert_equal(model.get_weights(), imported.get_weights())
     assert_equal(model(X), graph.expected())
+
+
+def test_a_frozen_layer_keeps_its_weights_apart_from_its_constants_when_saved():
+    def function(x):
+        return x * tf.constant(normal(20, 4))[:5] + variable("shift", 20, 4)[:5]
+
+    graph = Written(function, X)
+    model = graph.imported()
+    model.trainable = False
+    model = graph.check(model=reloaded(model))
+    assert not model.trainable_weights
+    model.trainable = True
+    assert [weight.name for weight in model.trainable_weights] == ["shift"]
 
 
 @pytest.mark.one_backend

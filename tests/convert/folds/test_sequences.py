@@ -90,7 +90,7 @@ def state_at(history, lengths):
         lambda x, n: raw(x, n) * mask(n + 1, x),
         lambda x, n: raw(x, n) * (1 - mask(n, x)),
         lambda x, n: raw(x, n) * swap(mask(n, x)),
-        lambda x, n: [raw(x, n) * mask(n, x), raw(x, n)],
+        lambda x, n: [(y := raw(x, n)) * mask(n, x), y],
         lambda x, n: raw(x, n)[-1],
         lambda x, n: state_at(tf.concat([tf.ones_like(raw(x, n)[:1]), raw(x, n)], 0), n),
         lambda x, n: state_at(raw(x, n), n),

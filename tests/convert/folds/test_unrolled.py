@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from tests.convert import recurrent_graphs as rnn
-from tests.convert.oracle import Written, kinds, normal
+from tests.convert.oracle import Written, kinds, normal, variable
 
 X, LENGTHS = normal(3, 4, 3), np.int32([3, 0, 2])
 
@@ -43,6 +43,43 @@ def test_stacked_chains():
         return ys[1], ys[-1], state
 
     assert calls(Written(function, X, dynamic=1).check()) == [1, 1]
+
+
+def test_stacked_chains_with_lengths_and_ops_between_them():
+    def function(x, lengths):
+        first, second, kernel = cell("first"), cell("second"), variable("kernel", 3, 3)
+
+        def residual(step, state):
+            y, state = second(tf.tanh(step @ kernel), state)
+            return y + step, state
+
+        cells, steps = rnn.stacked(first, residual), tf.unstack(x, axis=1)
+        ys, state = rnn.static_rnn(cells, steps, (zeros(x), zeros(x)), lengths)
+        return tf.stack(ys, 1), state
+
+    model = Written(function, X, LENGTHS, dynamic=1).check()
+    assert kinds(model) == ["BlockLSTM", "Dense", "BlockLSTM", "GraphOps"]
+    assert calls(model) == [1, 1]
+
+
+def test_chain_whose_ended_rows_are_seen_keeps_their_values():
+    def function(x, lengths):
+        inner = cell()
+
+        def centred(step, state):
+            y, state = inner(step, state)
+            return y - tf.reduce_mean(y, 0), state
+
+        return rnn.static_rnn(centred, tf.unstack(x, axis=1), zeros(x), lengths)
+
+    Written(function, X, LENGTHS, dynamic=1).check()
+
+
+def test_chain_of_another_cell_is_one_layer():
+    def function(x):
+        return rnn.static_rnn(rnn.gru_cell("gru", 3, 3), tf.unstack(x, axis=1), x[:, 0])[1]
+
+    assert kinds(Written(function, X, dynamic=1).check()) == ["GraphOps"]
 
 
 def test_decoder_that_feeds_itself_calls_one_layer_at_each_step():

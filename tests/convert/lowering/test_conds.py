@@ -25,7 +25,8 @@ def test_crf_decodes_at_every_length(v2):
 
 @pytest.mark.parametrize("steps", [1, 3])
 def test_a_known_length_leaves_one_branch(steps):
-    model = Written(decode, X[:, :steps], np.int32([steps, 1, 1]), dynamic=1).check()
+    graph = Written(decode, X[:, :steps], np.int32([steps, 1, 1]))
+    model = graph.check(model=graph.imported(inputs={"in0": (None, steps, 4), "in1": (None,)}))
     assert not any("cond" in getattr(layer, "op_names", ()) for layer in model.layers)
 
 

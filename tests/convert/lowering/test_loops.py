@@ -8,6 +8,7 @@ from tests.convert import recurrent_graphs as rnn
 from tests.convert.oracle import (
     Written,
     assert_all_weights_train,
+    assert_equal,
     kinds,
     normal,
     reloaded,
@@ -103,10 +104,30 @@ def test_wrappers_around_a_cell_are_lifted_and_padding_stays_zero():
 def test_any_other_cell_becomes_one_layer_that_saves_and_trains(v2):
     graph = Written(lambda x, n: run(rnn.gru_cell("gru", 4, 3), x, 3, n), X, LENGTHS, v2=v2)
     model = graph.check(LONGER, model=reloaded(graph.imported()))
-    (loop,) = (layer for layer in model.layers if type(layer).__name__ == "GraphLoop")
-    assert len(loop.trainable_weights) == 2
+    assert kinds(model) == ["GraphLoop"]
+    assert len(model.get_layer("while").trainable_weights) == 2
     assert graph.imported().import_report.rows_independent
     assert_all_weights_train(model, X, LENGTHS)
+
+
+def test_a_scanned_cell_has_tensorflows_gradients():
+    def function(x, lengths):
+        y, state = run(rnn.gru_cell("gru", 4, 3), x, 3, lengths)
+        return y + state[:, None]
+
+    graph = Written(function, X, LENGTHS, v2=True)
+    model = graph.imported()
+    with graph.graph.as_default():
+        (y,) = graph.outputs
+        weights = [graph.graph.get_tensor_by_name(f"gru/{name}:0") for name in "cg"]
+        graph.outputs = tf.gradients(tf.reduce_mean(y**2), weights)
+    weights = sorted(model.trainable_weights, key=lambda weight: weight.name)
+    before = [weight.numpy().copy() for weight in weights]
+    model.compile(keras.optimizers.SGD(1.0), "mse", jit_compile=keras.backend.backend() != "torch")
+    assert model.jit_compile == (keras.backend.backend() != "torch")
+    model.train_on_batch([X, LENGTHS], np.zeros((3, 5, 3), "float32"))
+    steps = [old - weight.numpy() for old, weight in zip(before, weights, strict=True)]
+    assert_equal(steps, graph.expected())
 
 
 def test_cell_that_is_fed_its_own_output_is_scanned():
@@ -204,6 +225,16 @@ def test_mask_as_wide_as_the_longest_row_meets_a_sequence():
     Written(function, X, np.int32([5, 0, 2])).check((X, np.int32([1, 0, 1])))
 
 
+def test_mask_as_wide_as_the_longest_word_is_reshaped_like_its_characters():
+    def function(characters, counts):
+        rows, words, width, _ = tf.unstack(tf.shape(characters))
+        mask = tf.reshape(tf.sequence_mask(counts, dtype=tf.float32), [rows * words, width, 1])
+        return tf.reduce_max(tf.reshape(characters, [-1, width, 4]) * mask, 1)
+
+    graph = Written(function, normal(2, 2, 3, 4), np.int32([[3, 0], [1, 2]]), dynamic=[3, 2])
+    graph.check((normal(1, 3, 1, 4), np.int32([[0, 1, 1]])))
+
+
 def until_small(x):
     return tf.while_loop(lambda y: tf.reduce_max(y) > 0.1, lambda y: y / 2, [x], name="halving")[0]
 
@@ -232,8 +263,8 @@ def test_other_loops_are_refused_with_a_cut_that_works(loop, reason, v2):
     before, after = (
         str(error.value).split(f"`{side}=['")[1].split("'")[0] for side in ("outputs", "inputs")
     )
-    assert before == "Exp:0"
-    assert graph.imported(inputs=[after]).output is not None
+    assert_equal(graph.imported(outputs=[before])(X), np.exp(X))
+    assert_equal(graph.imported(inputs={after: (None, None, 4)})(X), np.tanh(X))
 
 
 @pytest.mark.one_backend

@@ -54,7 +54,7 @@ each("FloorDiv FloorMod Mod TruncateMod Div TruncateDiv Mul Maximum", binary, WH
 each("Pow", binary, POSITIVE, Y)
 each("DivNoNan", binary, X, np.round(Y))
 each("MulNoNan", binary, ODD, np.round(Y))
-each("Xlogy", binary, np.round(Y), np.abs(np.round(Y)))
+each("Xlogy Xdivy", binary, np.round(Y), np.abs(np.round(Y)))
 each("Equal NotEqual Less LessEqual Greater GreaterEqual", binary, WHOLE, DIVISORS)
 each("LogicalAnd LogicalOr", binary, X > 0, Y > 0)
 case("LeakyRelu", lambda x: tf.nn.leaky_relu(x, 0.3))
@@ -77,7 +77,7 @@ def reductions(op, x):
     )
 
 
-each("Sum Mean Prod Max Min", reductions, SMALL)
+each("Sum Mean Prod Max Min EuclideanNorm", reductions, SMALL)
 each("Sum Mean Max", reductions, WHOLE)
 each("Sum Mean", lambda op, x: x - op(input=x, axis=0))
 each("All Any", lambda op, x: op(input=x, axis=2), X > -1)
@@ -90,7 +90,32 @@ each(
     SMALL,
 )
 case("L2Loss", tf.nn.l2_loss)
-case("TopKV2", lambda x: list(tf.math.top_k(x, 3)), HALVES)
+case("TopKV2", lambda x: [*tf.math.top_k(x, 3), tf.sort(x, 1)], HALVES)
+case("Equal", lambda x, y: raw.Equal(x=x, y=y, incompatible_shape_error=False), WHOLE, DIVISORS)
+case("MatrixDiag", lambda x: raw.MatrixDiag(diagonal=x))
+case("MatrixDiagPart", lambda x: raw.MatrixDiagPart(input=x))
+each(
+    "MatrixDiagV2 MatrixDiagV3",
+    lambda op, x: op(diagonal=x[..., 0], k=0, num_rows=-1, num_cols=-1, padding_value=2.0),
+)
+each("MatrixDiagPartV2 MatrixDiagPartV3", lambda op, x: op(input=x, k=0, padding_value=0.0))
+case("Roll", lambda x, n: [tf.roll(x, [-7, 2], [1, -1]), tf.roll(x, n[2], 1)], X, LENGTHS)
+case("BroadcastArgs", lambda x: tf.broadcast_dynamic_shape(tf.shape(x[:, :1]), tf.shape(x)[1:]))
+case("LinSpace", lambda x: [raw.LinSpace(start=1.0, stop=-2.0, num=n) for n in (tf.shape(x)[1], 1)])
+case("SpaceToDepth", lambda x: tf.nn.space_to_depth(x[:, 1:], 2), IMAGE)
+case("DepthToSpace", lambda x: tf.nn.depth_to_space(tf.tile(x, [1, 1, 1, 2]) * normal(8), 2), IMAGE)
+case(
+    "SoftmaxCrossEntropyWithLogits",
+    lambda x, y: tf.nn.softmax_cross_entropy_with_logits(tf.nn.softmax(y), x),
+    X,
+    Y,
+)
+case(
+    "SparseSoftmaxCrossEntropyWithLogits",
+    lambda x, ids: tf.nn.sparse_softmax_cross_entropy_with_logits(ids, x[:, :3]),
+    X,
+    IDS,
+)
 
 case("MatMul", lambda x: tf.matmul(x[:, 0], variable("w", 3, 6), transpose_b=True))
 case("MatMul", lambda x, y: tf.matmul(x[:, 0], y[:, 0], transpose_a=True), X, Y)
@@ -229,6 +254,27 @@ each(
 )
 case("MaxPool", lambda x: tf.nn.max_pool1d(x, 2, 2, "SAME"))
 case("MaxPool", lambda x: tf.nn.max_pool2d(x, 3, 2, [[0, 0], [1, 2], [0, 1], [0, 0]]), IMAGE)
+case(
+    "ExtractImagePatches",
+    lambda x: [
+        tf.image.extract_patches(x, [1, *k, 1], [1, *s, 1], [1, 2, 1, 1], p)
+        for k, s in WINDOWS[2:]
+        for p in PADDINGS
+    ],
+    IMAGE,
+)
+
+
+def transposed_convolutions(x):
+    def result(window, strides, padding):
+        kernel = variable("w", *window, 4, 2)
+        y = tf.nn.conv2d(x, kernel, strides, padding)
+        return tf.nn.conv2d_transpose(y, kernel, tf.shape(x), strides, padding)
+
+    return [result(*window, padding) for window in WINDOWS[2:] for padding in PADDINGS]
+
+
+case("Conv2DBackpropInput", transposed_convolutions, IMAGE)
 case("LRN", lambda x: tf.nn.lrn(x, 1, 2.0, 0.3, 0.7), IMAGE)
 each(
     "ResizeBilinear ResizeNearestNeighbor",
@@ -292,12 +338,38 @@ case(
     "LSTMBlockCell",
     lambda x: block_cell(lstm_weights("a", 6, 3))(x[:, 0], zero_state(tf.shape(x)[0], 3))[1],
 )
+case(
+    "GRUBlockCell",
+    lambda x: list(
+        raw.GRUBlockCell(
+            x=x[:, 0],
+            h_prev=x[:, 1, :3],
+            w_ru=variable("w_ru", 9, 6),
+            w_c=variable("w_c", 9, 3),
+            b_ru=variable("b_ru", 6),
+            b_c=variable("b_c", 3),
+        )
+    ),
+)
 
 
 def tensor_arrays(x):
     steps = tf.TensorArray(x.dtype, tf.shape(x)[1], clear_after_read=False).unstack(swap(x))
-    pair = tf.TensorArray(x.dtype, 2).write(0, steps.read(3)).write(1, steps.read(steps.size() - 1))
-    return [swap(pair.stack()), swap(steps.gather([2, 0]))]
+    pair = tf.TensorArray(x.dtype, 2, clear_after_read=False)
+    pair = pair.write(0, steps.read(3)).write(1, steps.read(steps.size() - 1))
+    return [swap(pair.stack()), swap(steps.gather([2, 0])), pair.concat()]
+
+
+def array_size(x):
+    handle, flow = raw.TensorArrayV3(size=tf.shape(x)[1], dtype=x.dtype)
+    return x * tf.cast(raw.TensorArraySizeV3(handle=handle, flow_in=flow), x.dtype)
+
+
+def differentiated_loop(x):
+    v1.enable_control_flow_v2()
+    y = tf.while_loop(lambda t, _: t < 2, lambda t, y: (t + 1, tf.tanh(y)), (0, x))[1]
+    tf.gradients(y, x)
+    return y
 
 
 def tensor_lists(x):
@@ -308,28 +380,13 @@ def tensor_lists(x):
     pair = raw.TensorListSetItem(
         input_handle=raw.TensorListReserve(num_elements=2, **options), index=0, item=row
     )
-    return swap(raw.TensorListStack(input_handle=pair, **options))
+    picked = raw.TensorListGather(input_handle=steps, indices=[3, 1], **options)
+    return swap(raw.TensorListStack(input_handle=pair, **options)), swap(picked)
 
 
 case("TensorArrayV3 TensorArrayScatterV3 TensorArrayWriteV3", tensor_arrays)
-case("TensorArrayReadV3 TensorArrayGatherV3", tensor_arrays)
-case(
-    "TensorArraySizeV3",
-    lambda x: (
-        x
-        * tf.cast(
-            raw.TensorArraySizeV3(
-                **dict(
-                    zip(
-                        ("handle", "flow_in"),
-                        raw.TensorArrayV3(size=tf.shape(x)[1], dtype=x.dtype),
-                        strict=True,
-                    )
-                )
-            ),
-            x.dtype,
-        )
-    ),
-)
-case("TensorListFromTensor TensorListLength TensorListGetItem", tensor_lists)
+case("TensorArrayReadV3 TensorArrayGatherV3 TensorArrayConcatV3", tensor_arrays)
+case("TensorArraySizeV3", array_size)
+case("TensorListFromTensor TensorListLength TensorListGetItem TensorListGather", tensor_lists)
 case("TensorListReserve TensorListSetItem TensorListStack", tensor_lists)
+case("EmptyTensorList", differentiated_loop)

@@ -3,12 +3,20 @@ import pytest
 import tensorflow as tf
 
 import keras_seqlayers as ksl
+from keras_seqlayers.convert.importer import supported_ops
 from keras_seqlayers.convert.ops import OPS
+from keras_seqlayers.convert.pure_ops import PURE_OPS
 from tests.convert.ops.cases import CASES, IMAGE, X
 from tests.convert.oracle import Written, assert_equal, bare, compiled, variable
 
 # Those that the reader makes out of idioms, and one that computes nothing.
 TESTED_IN_GRAPHS = {"Dropout", "BatchNormalization", "NoOp"}
+REMOVED_BY_THE_READER = {"CheckNumerics", "PlaceholderWithDefault"}
+
+
+@pytest.mark.one_backend
+def test_every_op_can_be_checked_against_tensorflow():
+    assert supported_ops() - PURE_OPS <= TESTED_IN_GRAPHS | REMOVED_BY_THE_READER
 
 
 @pytest.mark.one_backend
@@ -81,6 +89,8 @@ def test_unknown_attributes_and_values_are_refused(attribute, value, reason):
         (lambda x: tf.range(tf.argmax(x[0, 0])), "depends on the data"),
         (lambda x: tf.reduce_sum(x, tf.argmax(x[0, 0])), "not a constant"),
         (lambda x: tf.cast(x, tf.complex64), "complex64"),
+        (lambda x: tf.cast(x, tf.int64) * 116049371 % 97, "64 bits"),
+        (lambda x: tf.cast(x, tf.int64) + 2**40, "64 bits"),
         (lambda x: tf.nn.max_pool2d(x[..., None], [1, 1, 1, 1], [2, 1, 1, 1], "SAME"), "batch"),
     ],
 )

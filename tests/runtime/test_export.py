@@ -1,0 +1,84 @@
+"""Imported models through `model.export`, run in the real runtimes at several sizes."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.convert import recurrent_graphs as rnn
+from tests.convert.oracle import Written, assert_equal, integers, normal, variable
+from tests.convert.recurrent_graphs import swap
+
+BACKEND = keras.backend.backend()
+LENGTHS = [(5, [5, 0, 3]), (9, [2, 7]), (1, [1]), (2, [2, 1, 1, 0])]
+
+
+def tagger(ids, lengths):
+    x = swap(tf.gather(variable("words", 9, 4), ids))
+    forward, backward = (rnn.lstm_weights(scope, 4, 3) for scope in ("fw", "bw"))
+    ahead, _ = rnn.fused(x, forward, lengths, use_peephole=True)
+    back, _ = rnn.backwards(lambda y: rnn.fused(y, backward, lengths), x, lengths)
+    return tf.nn.softmax(rnn.dense("head", swap(tf.concat([ahead, back], -1)), 2))
+
+
+def scanned_cell(x, lengths):
+    state = tf.zeros([tf.shape(x)[0], 3])
+    y, state = rnn.dynamic_rnn(rnn.gru_cell("gru", 4, 3), swap(x), state, lengths)
+    return swap(y) + state[:, None]
+
+
+def crf(scores, lengths):
+    return rnn.crf_decode(scores, variable("transitions", 4, 4), lengths)
+
+
+def batches(function):
+    for steps, lengths in LENGTHS:
+        shape = len(lengths), steps
+        yield integers(9, *shape) if function is tagger else normal(*shape, 4), np.int32(lengths)
+
+
+def saved_model(model, folder):
+    model.export(folder, verbose=False)
+    loaded = tf.saved_model.load(folder)
+    return lambda *arrays: loaded.serve(list(arrays))
+
+
+def onnx(model, folder):
+    import onnxruntime
+
+    model.export(folder / "model.onnx", format="onnx", verbose=False)
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    return lambda x, lengths: session.run(None, {"in0": x, "in1": lengths})
+
+
+def litert(model, folder):
+    from ai_edge_litert.interpreter import Interpreter
+
+    path, built_in = str(folder / "model.tflite"), [tf.lite.OpsSet.TFLITE_BUILTINS]
+    model.export(path, format="litert", verbose=False, target_spec={"supported_ops": built_in})
+    interpreter = Interpreter(path)
+    run = interpreter.get_signature_runner()
+    return lambda x, lengths: run(in0=x, in1=lengths)
+
+
+ROUTES = {"tensorflow": [saved_model, onnx, litert], "jax": [saved_model]}
+
+
+@pytest.mark.parametrize("export", ROUTES.get(BACKEND, []))
+@pytest.mark.parametrize("function", [tagger, scanned_cell, crf])
+def test_export_keeps_batch_and_time_unknown(function, export, tmp_path):
+    graph = Written(function, *next(batches(function)))
+    run = export(graph.imported(), tmp_path)
+    for arrays in batches(function):
+        assert_equal(run(*arrays), graph.expected(*arrays))
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="only Torch exports by tracing one call")
+@pytest.mark.parametrize(
+    "function",
+    [scanned_cell, crf, lambda x, _: tf.cond(tf.shape(x)[1] > 2, lambda: x, lambda: -x)],
+)
+def test_tracing_refuses_to_freeze_a_length(function, tmp_path):
+    model = Written(function, *next(batches(function))).imported()
+    with pytest.raises(ValueError, match="would freeze"):
+        model.export(tmp_path / "model.onnx", format="onnx", verbose=False)

@@ -1,0 +1,66 @@
+"""The package's modules import one way."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.one_backend
+
+PACKAGE = Path(__file__).parents[1] / "keras_seqlayers"
+# Each may import only those after it.
+PARTS = ["cli", "convert", "runtime", "layers", "lstm"]
+BACK_HALF = ["importer", "building", "folds", "lowering", "ops", "symbolic"]
+
+
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+IMPORTS = [
+    (
+        ".".join(path.relative_to(PACKAGE).with_suffix("").parts),
+        name.removeprefix("keras_seqlayers."),
+    )
+    for path in sorted(PACKAGE.rglob("*.py"))
+    for name in imported_by(path)
+]
+
+
+def within(name, *packages):
+    return any(f"{name}.".startswith(f"{package}.") for package in packages)
+
+
+@pytest.mark.parametrize("order", [PARTS, [f"convert.{part}" for part in BACK_HALF]])
+def test_no_part_imports_an_earlier_one(order):
+    for index, part in enumerate(order):
+        names = [name for module, name in IMPORTS if within(module, part)]
+        assert names
+        assert [name for name in names if within(name, *order[:index])] == []
+
+
+@pytest.mark.parametrize(
+    ("folder", "runner"),
+    [("convert.prepare", "convert.prepare.pipeline"), ("convert.folds", "convert.importer")],
+)
+def test_passes_do_not_import_one_another(folder, runner):
+    names = (name for module, name in IMPORTS if module == runner and within(name, folder))
+    passes = {".".join(name.split(".")[:3]) for name in names}
+    assert len(passes) > 1
+    assert [pair for pair in IMPORTS if pair[0] in passes and within(pair[1], *passes)] == []
+
+
+def test_only_the_importer_and_the_recurrence_import_a_backend():
+    allowed = {"tensorflow": ["convert", "lstm"], "jax": ["lstm"], "torch": ["lstm"]}
+    for backend, parts in allowed.items():
+        modules = {module for module, name in IMPORTS if within(name, backend)}
+        assert [module for module in modules if not within(module, *parts)] == []
+
+
+def test_only_the_public_api_of_keras_is_imported():
+    assert [pair for pair in IMPORTS if within(pair[1], "keras.src")] == []

@@ -141,7 +141,7 @@ def tensorflow_op(batch, training, peephole=False):
     weights = {name: tf.Variable(array) for name, array in arrays.items()}
 
     def call(x, mask):
-        zeros = tf.zeros((x.shape[0], len(wci)))
+        zeros = tf.zeros((tf.shape(x)[0], len(wci)))
         h = tf.raw_ops.BlockLSTM(
             seq_len_max=int(batch.real.sum(1).max()),
             x=tf.transpose(x, (1, 0, 2)),
@@ -163,7 +163,9 @@ def torch_lstm(batch, training):
 
     kernel, recurrent, bias, _ = batch.weights
     module = torch.nn.LSTM(len(kernel), len(recurrent), batch_first=True)
-    for parameter, value in zip(module.parameters(), (kernel.T, recurrent.T, bias, 0 * bias), strict=True):
+    for parameter, value in zip(
+        module.parameters(), (kernel.T, recurrent.T, bias, 0 * bias), strict=True
+    ):
         parameter.data.copy_(torch.tensor(value))
     return _torch_step(lambda x, _: module(x)[0], list(module.parameters()), batch, training)
 
@@ -182,7 +184,9 @@ def onnx_runtime(batch, training):
     }
     nodes = [
         helper.make_node("Transpose", ["x"], ["xt"], perm=[1, 0, 2]),
-        helper.make_node("LSTM", ["xt", "w", "r", "b", "lengths"], ["h"], hidden_size=len(recurrent)),
+        helper.make_node(
+            "LSTM", ["xt", "w", "r", "b", "lengths"], ["h"], hidden_size=len(recurrent)
+        ),
         helper.make_node("Squeeze", ["h", "direction_axis"], ["yt"]),
         helper.make_node("Transpose", ["yt"], ["y"], perm=[1, 0, 2]),
     ]

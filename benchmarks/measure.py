@@ -51,7 +51,9 @@ def check_agreement(steps, batch, training):
 
 def speed(shape, padding, training):
     batch = make_batch(shape, padding)
-    steps = {name: make(batch, training) for name, make in contenders.lstm_contenders(training).items()}
+    steps = {
+        name: make(batch, training) for name, make in contenders.lstm_contenders(training).items()
+    }
     check_agreement(steps, batch, training)
     steps["matrix product"] = contenders.matrix_product(batch, training)
     return interleaved(steps)
@@ -59,7 +61,11 @@ def speed(shape, padding, training):
 
 def trailing_padding(shape, real_steps, training):
     short = (shape[0], real_steps, *shape[2:])
-    batches = {"padded": make_batch(shape, "full", real_steps), "unpadded": make_batch(short, "full"), "all real": make_batch(shape, "full")}
+    batches = {
+        "padded": make_batch(shape, "full", real_steps),
+        "unpadded": make_batch(short, "full"),
+        "all real": make_batch(shape, "full"),
+    }
     return interleaved({name: contenders.block_lstm(b, training) for name, b in batches.items()})
 
 
@@ -92,7 +98,9 @@ def many_lengths(layer, shape, lengths):
     model.compile("adam", "mse")
     inputs = [make_batch((rows, steps, features, units), "ragged").x for steps in lengths]
     batches = ((x, np.ones((rows, 1), "float32")) for x in inputs)
-    return milliseconds(lambda: model.fit(batches, steps_per_epoch=len(inputs), shuffle=False, verbose=0))
+    return milliseconds(
+        lambda: model.fit(batches, steps_per_epoch=len(inputs), shuffle=False, verbose=0)
+    )
 
 
 def time_distributed(shape, training):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import keras
-from keras import constraints, initializers, ops, regularizers, tree
+from keras import constraints, initializers, ops, regularizers
 
 from keras_seqlayers import lstm
 from keras_seqlayers.layers import lstm_checks as checks
@@ -241,19 +241,22 @@ class BlockLSTM(VersionedLayer):
         if self.return_gates:
             sequence, state = lstm.run_with_gates(*arguments)
         else:
-            sequence, state = lstm.run(*arguments, training=bool(training))
+            needs = lstm.Needs(bool(training), final_c=self.return_state or self.stateful)
+            sequence, state = lstm.run(*arguments, needs)
         for variable, value in zip(self.states or [], state, strict=False):
             variable.assign(ops.stop_gradient(value))
 
-        h, c = (ops.cast(value, self.compute_dtype) for value in state)
-        if self.return_sequences:
-            # `compute_mask` does not see the lengths, so their mask is attached here.
-            attached = None if sequence_length is None else real
-            output = tree.map_structure(lambda y: self._output(y, attached), sequence)
-            output = output._asdict() if self.return_gates else output
+        # `compute_mask` does not see the lengths, so their mask is attached here.
+        attached = None if sequence_length is None else real
+        if self.return_gates:
+            output = {name: self._output(y, attached) for name, y in sequence._asdict().items()}
+        elif self.return_sequences:
+            output = self._output(sequence, attached)
         else:
-            output = h
-        return (output, h, c) if self.return_state else output
+            output = ops.cast(state.h, self.compute_dtype)
+        if not self.return_state:
+            return output
+        return output, *(ops.cast(value, self.compute_dtype) for value in state)
 
     def _check_call(self, sequences: Tensor, state: Any, mask: Tensor, lengths: Any) -> None:
         shape = tuple(sequences.shape)
@@ -291,7 +294,7 @@ class BlockLSTM(VersionedLayer):
             kernel=ops.cast(self.kernel.value, self.compute_dtype),
             recurrent_kernel=ops.cast(self.recurrent_kernel.value, self.compute_dtype),
             bias=bias,
-            peephole=ops.cast(self.peephole.value, wide) if self.use_peephole else None,
+            peephole=None if self.peephole is None else ops.cast(self.peephole.value, wide),
             recurrent_keep=keep,
             clip=self.cell_clip if self.cell_clip and self.cell_clip > 0 else None,
         )
@@ -299,7 +302,8 @@ class BlockLSTM(VersionedLayer):
     def _start(self, initial_state: list[Tensor] | None, batch: Any) -> lstm.State:
         given = self.states if initial_state is None else initial_state
         if given is None:
-            return lstm.State(*(ops.zeros((batch, self.units), self._state_dtype) for _ in "hc"))
+            zeros = ops.zeros((batch, self.units), self._state_dtype)
+            return lstm.State(zeros, zeros)
         # A copy, since Torch assigns to the state variables in place before the backward pass.
         return lstm.State(*(ops.copy(ops.cast(value, self._state_dtype)) for value in given))
 

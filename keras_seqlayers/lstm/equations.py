@@ -89,11 +89,12 @@ def step_gradient(cell: Cell, gates: Gates, c: Tensor, upstream: State) -> tuple
 
 def weight_gradients(cell: Cell, x: Tensor, before: State, cs: Tensor, dz: Tensor) -> list[Tensor]:
     """The gradients of the kernels, bias and peephole over a sequence, each in one reduction."""
-    x, h, c, cs, dz = (
-        ops.reshape(value, (-1, value.shape[-1]))
-        for value in (x, dropped(cell, before.h), before.c, cs, dz)
-    )
-    gradients = [product(cell, ops.transpose(rows), dz) for rows in (x, h)]
+    c, cs, dz = (ops.reshape(value, (-1, value.shape[-1])) for value in (before.c, cs, dz))
+    # Transposed before they are flattened, or XLA would pick a slower kernel for the product.
+    gradients = [
+        product(cell, ops.reshape(ops.transpose(inputs, (2, 0, 1)), (inputs.shape[-1], -1)), dz)
+        for inputs in (x, dropped(cell, before.h))
+    ]
     gradients.append(ops.sum(dz, axis=0))
     if cell.peephole is not None:
         dz_i, dz_f, _, dz_o = ops.split(dz, 4, axis=-1)

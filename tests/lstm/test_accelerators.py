@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import ops
 
-from keras_seqlayers import BlockLSTM, lstm
+from keras_seqlayers import BlockLSTM, lstm, use_accelerators
 from keras_seqlayers.lstm import portable
 from tests.lstm.reference import assert_close, compiled, gradients, normal
 
@@ -51,7 +51,7 @@ def results_and_gradients(run, extras, masked=True):
 
 
 def accelerator(training=True):
-    return lambda *arguments: lstm.run(*arguments, training=training)
+    return lambda *arguments: lstm.run(*arguments, lstm.Needs(gradients=training))
 
 
 def tensors(arrays):
@@ -67,6 +67,41 @@ def test_outputs_and_gradients_equal_the_portable_code(steps, batch, extras):
     for pattern in ("full", "right", "left", "holes", "middle", "empty"):
         arrays = tensors(make_arrays(rng, steps, batch, pattern, extras))
         assert_close(fast(*arrays), slow(*arrays), 1e-4)
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="the others always compute it")
+@pytest.mark.parametrize("pattern", ["right", "middle", "holes"])
+def test_leaving_out_the_final_cell_state_changes_nothing_else(pattern):
+    import torch
+
+    def without_c(run):
+        def partial_run(cell, x, real, state):
+            y, final = run(cell, x, real, state)
+            return y, final._replace(c=state.c)
+
+        return partial_run
+
+    fast = without_c(lambda *arguments: lstm.run(*arguments, lstm.Needs(final_c=False)))
+    arrays = real, _, _, (x, h, c, *weights) = tensors(
+        make_arrays(np.random.default_rng(0), 12, 9, pattern, False)
+    )
+    expected = results_and_gradients(without_c(portable.run), False)(*arrays)
+    assert_close(results_and_gradients(fast, False)(*arrays), expected, 1e-4)
+    with torch.no_grad():
+        y, final = fast(lstm.Cell(*weights), x, real, lstm.State(h, c))
+    assert_close([y, *final], expected[0], 1e-4)
+
+
+def test_many_units():
+    layer, x = BlockLSTM(256, use_peephole=True), normal(np.random.default_rng(0), 8, 3, 2)
+    layer.build(x.shape)
+
+    def result(enabled):
+        use_accelerators(enabled)
+        both = compiled(lambda x: (layer(x), gradients(lambda x: ops.sum(layer(x)), [x])))
+        return both(ops.convert_to_tensor(x))
+
+    assert_close(result(False), result(True), 1e-4)
 
 
 def test_no_mask_equals_a_full_one():
@@ -118,4 +153,4 @@ def test_inference_in_several_blocks():
     )
     arguments = lstm.Cell(*weights, keep, 0.8), x, real, lstm.State(h, c)
     with torch.no_grad():
-        assert_close(lstm.run(*arguments, training=False), portable.run(*arguments))
+        assert_close(lstm.run(*arguments, lstm.Needs()), portable.run(*arguments))

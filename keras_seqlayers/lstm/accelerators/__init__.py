@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from keras_seqlayers.lstm import portable
+from keras_seqlayers.lstm.accelerators.limits import Needs
 from keras_seqlayers.lstm.equations import Cell, State, Tensor
 
 # Each module has `serves(x)` and `run`, and imports its own backend.
@@ -24,9 +25,9 @@ def use_accelerators(enabled: bool) -> None:
 
 
 def run(
-    cell: Cell, x: Tensor, real: Tensor | None, state: State, *, training: bool
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
 ) -> tuple[Tensor, State]:
-    """`portable.run` by the fastest means. `training` is a hint that gradients will be wanted."""
+    """`portable.run` by the fastest means."""
     module = _MODULES.get(keras.backend.backend()) if _enabled else None
     accelerator = module and importlib.import_module(f"{__name__}.{module}")
     if not accelerator or 0 in tuple(x.shape) or not accelerator.serves(x):
@@ -36,4 +37,4 @@ def run(
     if cell.kernel.dtype != wide:
         x, kernel, recurrent = (ops.cast(t, wide) for t in (x, cell.kernel, cell.recurrent_kernel))
         cell = cell._replace(kernel=kernel, recurrent_kernel=recurrent)
-    return accelerator.run(cell, x, real, state, training)
+    return accelerator.run(cell, x, real, state, needs)

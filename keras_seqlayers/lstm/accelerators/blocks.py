@@ -1,7 +1,7 @@
 """The recurrence for XLA on a CPU, a block of steps at a time.
 
 A block is long enough for its products with the input to run at full speed, and short enough
-for them to stay in the cache. The loops cover only the steps from the batch's first real one to
+to waste little on padding. The loops cover only the steps from the batch's first real one to
 its last, and write into buffers that XLA updates in place.
 """
 
@@ -13,56 +13,67 @@ from keras import ops, tree
 from keras_seqlayers.lstm import equations
 from keras_seqlayers.lstm.equations import Cell, Gates, State, Tensor, dropped, select
 
-ROWS_PER_BLOCK = 256  # steps times batch
-
 
 class Trace(NamedTuple):
-    """What the backward pass needs from each step. `cs` is cheaper to compute again."""
+    """What the backward pass needs from each step. The rest is cheaper to compute again."""
 
     before: State
     i: Tensor
     f: Tensor
     o: Tensor
     ci: Tensor
-    co: Tensor
 
     @classmethod
     def filled_by(cls, make: Callable[[], Any]) -> "Trace":
-        return cls(State(make(), make()), make(), make(), make(), make(), make())
+        return cls(State(make(), make()), make(), make(), make(), make())
+
+
+def preferred_length(batch: Any) -> Any:
+    """The steps in a block: 32, or as many as make between 512 and 8,192 rows."""
+    larger, smaller = (max, min) if isinstance(batch, int) else (ops.maximum, ops.minimum)
+    return larger(smaller(larger(32, 512 // batch), 8192 // batch), 1)
+
+
+def _block_length(x: Tensor) -> Any:
+    """About the preferred length, in blocks that divide the steps evenly."""
+    steps, batch, _ = ops.shape(x)
+    count = -(-steps // preferred_length(batch))
+    return -(-steps // count)
 
 
 def forward(
-    cell: Cell, x: Tensor, real: Tensor | None, state: State, length: Any, traced: bool
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, traced: bool
 ) -> tuple[Tensor, State, Trace | tuple[()]]:
-    """The outputs, the final state and, if `traced`, the trace, in blocks of `length` steps."""
+    """The outputs, the final state and, if `traced`, the trace."""
+    length, recur = _block_length(x), _step_product(cell.recurrent_kernel, x.shape[1])
 
     def run_block(start: Tensor, first: Tensor, stop: Tensor, carry: Any) -> Any:
-        projected = ops.matmul(_real_block(x, real, start, length), cell.kernel)
+        # What padding holds is discarded, but must not leave NaN in the trace.
+        projected = ops.matmul(_real_block(x, real if traced else None, start, length), cell.kernel)
 
         def advance(t: Tensor, carry: Any) -> Any:
-            y, state, trace = carry
-            z = _read(projected, t - start) + cell.bias
-            z = z + ops.matmul(dropped(cell, state.h), cell.recurrent_kernel)
+            hs, state, trace = carry
+            z = _read(projected, t - start) + cell.bias + recur(dropped(cell, state.h))
             gates, is_real = equations.step(cell, z, state.c), _read(real, t)
             if traced:
-                trace = _write(
-                    trace, t, Trace(state, gates.i, gates.f, gates.o, gates.ci, gates.co)
-                )
+                trace = _write(trace, t, Trace(state, gates.i, gates.f, gates.o, gates.ci))
             state = State(select(is_real, gates.h, state.h), select(is_real, gates.cs, state.c))
-            return _write(y, t, select(is_real, gates.h)), state, trace
+            return _write(hs, t, state.h), state, trace
 
         return ops.fori_loop(first, stop, advance, carry)
 
-    y = ops.zeros((ops.shape(x)[0], *ops.shape(state.h)), x.dtype)
-    trace = Trace.filled_by(lambda: y) if traced else ()
-    return _for_blocks(x, real, length, run_block, (y, state, trace))
+    zeros = ops.zeros((ops.shape(x)[0], *ops.shape(state.h)), x.dtype)
+    trace = Trace.filled_by(lambda: zeros) if traced else ()
+    hs, state, trace = _for_blocks(x, real, length, run_block, (zeros, state, trace))
+    return select(real, hs), state, trace
 
 
 def backward(
-    cell: Cell, x: Tensor, real: Tensor | None, trace: Trace, dy: Tensor, final: State, length: Any
+    cell: Cell, x: Tensor, real: Tensor | None, trace: Trace, dy: Tensor, final: State
 ) -> tuple[list[Tensor], Tensor, State]:
     """The gradients of the weights, of `x` and of the initial state."""
-    transposed = ops.transpose(cell.recurrent_kernel)
+    length = _block_length(x)
+    recur = _step_product(ops.transpose(cell.recurrent_kernel), x.shape[1])
 
     def run_block(start: Tensor, first: Tensor, stop: Tensor, carry: Any) -> Any:
         def retreat(count: Tensor, carry: Any) -> Any:
@@ -70,7 +81,7 @@ def backward(
             step, is_real = _read(trace, t), _read(real, t)
             total = State(select(is_real, later.h + _read(dy, t)), select(is_real, later.c))
             dz, dc = equations.step_gradient(cell, _gates(cell, step), step.before.c, total)
-            dh = dropped(cell, ops.matmul(dz, transposed))
+            dh = dropped(cell, recur(dz))
             earlier = State(select(is_real, dh, later.h), select(is_real, dc, later.c))
             return _write(dzs, t - start, dz), earlier
 
@@ -85,6 +96,17 @@ def backward(
 
     zeros = [ops.zeros_like(weight) for weight in cell.weights], ops.zeros_like(x)
     return _for_blocks(x, real, length, run_block, (*zeros, final), reverse=True)
+
+
+def _step_product(weights: Tensor, batch: int | None) -> Callable[[Tensor], Tensor]:
+    """Multiplies one step's rows by `weights`."""
+    units, batch = min(weights.shape), batch or 32
+    if batch * units**2 < 2**19 or batch > units // 4:
+        return lambda rows: ops.matmul(rows, weights)
+    # XLA repacks the right operand at every step, so weights that dwarf the rows are better on
+    # the left. The two negations keep it from turning the product back.
+    turned = ops.transpose(weights)
+    return lambda rows: ops.transpose(-ops.matmul(turned, -ops.transpose(rows)))
 
 
 def _real_range(x: Tensor, real: Tensor | None) -> tuple[Any, Any]:
@@ -111,6 +133,8 @@ def _for_blocks(
     it writes for steps that are not its own is overwritten.
     """
     begin, end = _real_range(x, real)
+    if isinstance(length, int) and length == x.shape[0]:
+        return run_block(0, begin, end, carry)
     count = (end - begin + length - 1) // length
 
     def body(index: Tensor, carry: Any) -> Any:
@@ -123,7 +147,7 @@ def _for_blocks(
 
 def _gates(cell: Cell, trace: Trace) -> Gates:
     cs = equations.cell_state(cell, trace.i, trace.f, trace.ci, trace.before.c)
-    return Gates(trace.i, cs, trace.f, trace.o, trace.ci, trace.co, None)
+    return Gates(trace.i, cs, trace.f, trace.o, trace.ci, ops.tanh(cs), None)
 
 
 def _block(sequence: Tensor, start: Tensor, length: Any) -> Tensor:

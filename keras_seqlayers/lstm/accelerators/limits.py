@@ -1,6 +1,7 @@
-"""What the accelerators leave to the portable code."""
+"""What the accelerators may leave undone, and what they leave to the portable code."""
 
 import traceback
+from typing import NamedTuple
 
 NO_SECOND_ORDER = (
     "BlockLSTM's accelerator has no gradient of a gradient. Call "
@@ -14,6 +15,13 @@ _EXPORTERS = (
     "tensorflow.python.saved_model",
     "tf2onnx",
 )
+
+
+class Needs(NamedTuple):
+    """What the caller will ask of a result."""
+
+    gradients: bool = True  # only a hint: without it they take longer
+    final_c: bool = True  # without it, the final state's `c` may be None
 
 
 def exporting() -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from keras_seqlayers.lstm.accelerators import blocks
-from keras_seqlayers.lstm.accelerators.limits import exporting
+from keras_seqlayers.lstm.accelerators.limits import Needs, exporting
 from keras_seqlayers.lstm.equations import Cell, State, Tensor
 
 
@@ -17,35 +17,24 @@ def serves(x: Tensor) -> bool:
 
 
 def run(
-    cell: Cell, x: Tensor, real: Tensor | None, state: State, training: bool
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
 ) -> tuple[Tensor, State]:
     return _compiled(cell.clip, cell._replace(clip=None), x, real, state)
 
 
-def _block_length(x: Tensor) -> int:
-    """About the preferred number of rows, in blocks that divide the steps evenly."""
-    steps, batch, _ = x.shape
-    count = max(1, min(steps, steps * batch // blocks.ROWS_PER_BLOCK))
-    return -(-steps // count)
-
-
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _recurrence(clip: float | None, cell: Cell, x: Tensor, real: Tensor, state: State) -> Any:
-    return blocks.forward(cell._replace(clip=clip), x, real, state, _block_length(x), False)[:2]
+    return blocks.forward(cell._replace(clip=clip), x, real, state, traced=False)[:2]
 
 
 def _forward(clip: float | None, cell: Cell, x: Tensor, real: Tensor, state: State) -> Any:
-    y, state, trace = blocks.forward(
-        cell._replace(clip=clip), x, real, state, _block_length(x), True
-    )
+    y, state, trace = blocks.forward(cell._replace(clip=clip), x, real, state, traced=True)
     return (y, state), (cell, x, real, trace)
 
 
 def _backward(clip: float | None, saved: Any, upstream: tuple[Tensor, State]) -> Any:
     cell, x, real, trace = saved
-    weights, dx, initial = blocks.backward(
-        cell._replace(clip=clip), x, real, trace, *upstream, _block_length(x)
-    )
+    weights, dx, initial = blocks.backward(cell._replace(clip=clip), x, real, trace, *upstream)
     return Cell(*weights), dx, None, initial
 
 

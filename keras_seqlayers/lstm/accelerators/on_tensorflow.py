@@ -1,7 +1,7 @@
 """TensorFlow: the blocked recurrence under XLA, inside a graph that need not be.
 
-XLA compiles anew for every shape, so it is given segments of one size however long the
-sequence is, and a batch of unknown size is rounded up to one of a few.
+XLA compiles anew for every shape. So a sequence of unknown length is given to it in segments of
+one size, and a batch of unknown size is rounded up to one of a few.
 """
 
 from collections.abc import Callable
@@ -12,12 +12,10 @@ import tensorflow as tf
 from keras import ops
 
 from keras_seqlayers.lstm.accelerators import blocks
-from keras_seqlayers.lstm.accelerators.limits import NO_SECOND_ORDER, exporting
+from keras_seqlayers.lstm.accelerators.limits import NO_SECOND_ORDER, Needs, exporting
 from keras_seqlayers.lstm.arguments import Arguments
 from keras_seqlayers.lstm.equations import Cell, State, Tensor
 
-BLOCKS_PER_SEGMENT = 4
-LONGEST_BLOCK = 32
 _BATCH_SIZES = [1, 2, 3, *(size << shift for shift in range(29) for size in (4, 5, 6, 7))]
 
 
@@ -29,7 +27,7 @@ def serves(x: Tensor) -> bool:
 
 
 def run(
-    cell: Cell, x: Tensor, real: Tensor | None, state: State, training: bool
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
 ) -> tuple[Tensor, State]:
     arguments = Arguments(cell, x, real, state)
 
@@ -37,7 +35,7 @@ def run(
     def recurrence(*tensors: Tensor) -> tuple[tuple[Tensor, ...], Callable[..., Any]]:
         # Out of the tape's sight, or it would prepare XLA's functions for differentiation.
         segments = _Segments(*arguments.unpack([tf.stop_gradient(t) for t in tensors]))
-        y, final, traces = segments.forward(traced=training)
+        y, final, traces = segments.forward(traced=needs.gradients)
 
         def gradient(*upstream: Tensor) -> tuple[Tensor, ...]:
             dy, dh, dc = (tf.stop_gradient(tf.convert_to_tensor(u)) for u in upstream)
@@ -62,14 +60,8 @@ def _final(gradients: tuple[Tensor, ...], depending_on: list[Tensor]) -> tuple[T
     return tuple(None if gradient is None else next(guarded) for gradient in gradients)
 
 
-@tf.function(jit_compile=True, autograph=False)
-def _forward(cell: Cell, x: Tensor, real: Tensor, state: State, traced: bool) -> Any:
-    return blocks.forward(cell, x, real, state, ops.shape(x)[0] // BLOCKS_PER_SEGMENT, traced)
-
-
-@tf.function(jit_compile=True, autograph=False)
-def _backward(cell: Cell, x: Tensor, real: Tensor, trace: Any, dy: Tensor, final: State) -> Any:
-    return blocks.backward(cell, x, real, trace, dy, final, ops.shape(x)[0] // BLOCKS_PER_SEGMENT)
+_forward = tf.function(blocks.forward, jit_compile=True, autograph=False)
+_backward = tf.function(blocks.backward, jit_compile=True, autograph=False)
 
 
 class _Segments:
@@ -78,7 +70,9 @@ class _Segments:
     def __init__(self, cell: Cell, x: Tensor, real: Tensor | None, state: State) -> None:
         self.steps, self.batch, _ = ops.shape(x)
         self.units = cell.recurrent_kernel.shape[0]
-        self.rows, self.length = _segment_size(self.batch)
+        self.rows = self.batch if isinstance(self.batch, int) else _rounded_up(self.batch)
+        known = isinstance(self.steps, int)
+        self.length = self.steps if known else blocks.preferred_length(self.rows)
         real = tf.ones((self.steps, self.batch, 1), tf.bool) if real is None else real
         if cell.recurrent_keep is not None:
             cell = cell._replace(recurrent_keep=self._pad(cell.recurrent_keep))
@@ -133,13 +127,6 @@ class _Segments:
         return tf.slice(joined, (0, 0, 0), (self.steps, self.batch, width))
 
 
-def _segment_size(batch: int | Tensor) -> tuple[Any, Any]:
-    """A segment's rows and steps. Known sizes stay integers, and so keep their static shapes."""
-    if isinstance(batch, int):
-        return batch, BLOCKS_PER_SEGMENT * min(
-            max(blocks.ROWS_PER_BLOCK // batch, 1), LONGEST_BLOCK
-        )
+def _rounded_up(batch: Tensor) -> Tensor:
     sizes = tf.constant(_BATCH_SIZES)
-    rows = tf.reduce_min(tf.where(sizes >= batch, sizes, tf.int32.max))
-    block = tf.clip_by_value(blocks.ROWS_PER_BLOCK // rows, 1, LONGEST_BLOCK)
-    return rows, BLOCKS_PER_SEGMENT * block
+    return tf.reduce_min(tf.where(sizes >= batch, sizes, tf.int32.max))

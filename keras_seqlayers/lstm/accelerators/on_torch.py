@@ -5,6 +5,7 @@ Neither takes a mask, so each row's real steps are moved to the front and put ba
 
 import torch
 
+from keras_seqlayers.lstm.accelerators.limits import Needs
 from keras_seqlayers.lstm.accelerators.torch_loop import run_packed
 from keras_seqlayers.lstm.equations import Cell, State, Tensor
 
@@ -18,7 +19,7 @@ def serves(x: Tensor) -> bool:
 
 @torch.compiler.disable  # it would unroll the loop, and again for every length
 def run(
-    cell: Cell, x: Tensor, real: Tensor | None, state: State, training: bool
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
 ) -> tuple[Tensor, State]:
     plain = cell.peephole is None and cell.clip is None and cell.recurrent_keep is None
     if real is None or real.all():
@@ -30,7 +31,9 @@ def run(
         # Nothing changes, but every weight still needs its gradient of zero.
         zero = sum(tensor[:0].sum() for tensor in (*cell.weights, x, *state))
         return zero.expand(len(x), *state.h.shape).clone(), State(state.h + zero, state.c + zero)
-    return (_fused_ragged if plain else _loop_ragged)(cell, x, real[..., 0], state)
+    if plain:
+        return _fused_ragged(cell, x, real[..., 0], state, needs)
+    return _loop_ragged(cell, x, real[..., 0], state)
 
 
 def _fused(cell: Cell, x: Tensor, state: State) -> tuple[Tensor, State]:
@@ -50,25 +53,50 @@ def _fused(cell: Cell, x: Tensor, state: State) -> tuple[Tensor, State]:
     return y, State(h[0], c[0])
 
 
-def _fused_ragged(cell: Cell, x: Tensor, real: Tensor, state: State) -> tuple[Tensor, State]:
-    """An extra feature marks padding, where it shuts the input gate and opens the forget gate."""
-    lengths = real.sum(0)
-    sources, front = _to_front(real, lengths)
-    padding = ~front[..., None]
-    moved = _take(x, sources.flatten()).unflatten(0, front.shape).masked_fill_(padding, 0)
-    holding = x.new_tensor([-SATURATING, SATURATING, 0, 0]).repeat_interleave(state.h.shape[1])
-    cell = cell._replace(kernel=torch.cat([cell.kernel, holding[None]]))
-    y, final = _fused(cell, torch.cat([moved, padding], -1), state)
-    last = y[(lengths - 1).clamp(min=0), torch.arange(len(lengths), device=x.device)]
-    h = torch.where(lengths[:, None] > 0, last, state.h)
-    return _put(y.masked_fill(padding, 0).flatten(0, 1), sources.flatten(), x), State(h, final.c)
+def _fused_ragged(
+    cell: Cell, x: Tensor, real: Tensor, state: State, needs: Needs
+) -> tuple[Tensor, State]:
+    front = _at_front(real.sum(0))
+    if torch.equal(front, real[: len(front)]):
+        y, state = _fused_padded(cell, x[: len(front)], front, state, needs)
+        left_out = len(x) - len(y)
+        return torch.nn.functional.pad(y, (0, 0, 0, 0, 0, left_out)) if left_out else y, state
+    sources = _sources(real, front).flatten()
+    y, state = _fused_padded(cell, _take(x, sources).unflatten(0, front.shape), front, state, needs)
+    return _put(y.flatten(0, 1), sources, x), state
+
+
+def _fused_padded(
+    cell: Cell, x: Tensor, real: Tensor, state: State, needs: Needs
+) -> tuple[Tensor, State]:
+    """For padding after the real steps, which can reach only gradients and the final `c`."""
+    padding = ~real
+    padded_rows = padding.flatten().nonzero()[:, 0]
+    if needs.final_c:
+        # An extra feature marks the padding, and shuts the input gate and opens the forget gate.
+        holding = x.new_tensor([-SATURATING, SATURATING, 0, 0]).repeat_interleave(state.h.shape[1])
+        cell = cell._replace(kernel=torch.cat([cell.kernel, holding[None]]))
+        x = torch.cat([_zeroed(x, padded_rows), padding[..., None]], -1)
+    elif torch.is_grad_enabled():
+        x = _zeroed(x, padded_rows)
+    y, final = _fused(cell, x, state)
+    y, lengths = _zeroed(y, padded_rows, copy=y.requires_grad), real.sum(0)
+    last = _take(y, (lengths - 1).clamp(min=0) * len(lengths) + _row_numbers(lengths))
+    h = torch.where(real[0, :, None], last, state.h)
+    return y, State(h, final.c if needs.final_c else None)
+
+
+def _zeroed(sequence: Tensor, rows: Tensor, copy: bool = True) -> Tensor:
+    """`sequence` with zeros in these flat rows. It is several times faster than `masked_fill`."""
+    flat = sequence.to(memory_format=torch.contiguous_format, copy=copy).flatten(0, 1)
+    return flat.index_fill_(0, rows, 0).view(sequence.shape)
 
 
 def _loop_ragged(cell: Cell, x: Tensor, real: Tensor, state: State) -> tuple[Tensor, State]:
     lengths = real.sum(0)
     order = lengths.argsort(descending=True)
-    sources, front = (part[:, order] for part in _to_front(real, lengths))
-    sources = sources[front]
+    front = _at_front(lengths[order])
+    sources = _sources(real, front)[:, order][front]
     if cell.recurrent_keep is not None:
         cell = cell._replace(recurrent_keep=cell.recurrent_keep[order])
     state = State(state.h[order], state.c[order])
@@ -88,12 +116,19 @@ def _loop(cell: Cell, x: Tensor, sizes: list[int], state: State) -> tuple[Tensor
     return y, state
 
 
-def _to_front(real: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """With real steps moved to the front: each step's flat index before, and whether it is real."""
-    longest, batch = int(lengths.max()), len(lengths)
-    steps = (~real).argsort(dim=0, stable=True)[:longest]
-    front = torch.arange(longest, device=real.device)[:, None] < lengths
-    return steps * batch + torch.arange(batch, device=real.device), front
+def _at_front(lengths: Tensor) -> Tensor:
+    """The mask, up to the longest row, once each row's real steps have moved to the front."""
+    return torch.arange(int(lengths.max()), device=lengths.device)[:, None] < lengths
+
+
+def _sources(real: Tensor, front: Tensor) -> Tensor:
+    """For each step of `front`, its flat index before the move."""
+    steps = (~real).argsort(dim=0, stable=True)[: len(front)]
+    return steps * real.shape[1] + _row_numbers(real[0])
+
+
+def _row_numbers(step: Tensor) -> Tensor:
+    return torch.arange(len(step), device=step.device)
 
 
 def _take(x: Tensor, sources: Tensor) -> Tensor:

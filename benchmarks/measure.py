@@ -1,10 +1,11 @@
 """One measurement on the backend that KERAS_BACKEND names, printed as JSON. `run.py` calls it."""
 
 import json
-import resource
+import re
 import statistics
 import sys
 import time
+from pathlib import Path
 
 import contenders
 import keras
@@ -72,15 +73,14 @@ def trailing_padding(shape, real_steps, training):
 def footprint(layer, shape, training):
     """First call, later calls and peak memory. Each needs a process of its own."""
     step = LAYERS[layer](make_batch(shape, "ragged"), training)
-    with open("/proc/self/clear_refs", "w") as file:
-        file.write("5")  # forget the peak so far
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     before = _peak_megabytes()
-    first, *later = (milliseconds(step) for _ in range(4))
+    first, *later = (milliseconds(step) for _ in range(3))
     return {"first": first, "later": min(later), "megabytes": _peak_megabytes() - before}
 
 
 def _peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def many_lengths(layer, shape, lengths):

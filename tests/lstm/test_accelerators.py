@@ -1,5 +1,7 @@
 """The accelerators against the portable code, at sizes that span several blocks and segments."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -59,7 +61,7 @@ def tensors(arrays):
 
 
 @pytest.mark.parametrize("extras", [False, True], ids=["plain", "peephole-clip-dropout"])
-@pytest.mark.parametrize(("steps", "batch"), [(1, 1), (43, 37)])
+@pytest.mark.parametrize(("steps", "batch"), [(1, 1), (141, 37)])
 def test_outputs_and_gradients_equal_the_portable_code(steps, batch, extras):
     rng = np.random.default_rng(steps)
     fast = compiled(results_and_gradients(accelerator(training=extras), extras))
@@ -142,6 +144,26 @@ def test_unknown_batch_and_time(jit_compile, accelerated):
         assert_close(
             graph(*arrays), results_and_gradients(portable.run, True)(*tensors(arrays)), 1e-4
         )
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="only TensorFlow bakes arguments in")
+@pytest.mark.parametrize("steps", [5, 70])
+def test_another_mask_needs_no_new_compilation(steps):
+    from keras_seqlayers.lstm.accelerators.on_tensorflow import _backward, _forward
+
+    def programs(pattern):
+        real, _, (dy, *_), (x, h, c, *weights) = tensors(
+            make_arrays(np.random.default_rng(0), steps, 16, pattern, False)
+        )
+        cell, state = lstm.Cell(*weights), lstm.State(h, c)
+        forward = cell, x, real, state, True
+        backward = cell, x, real, _forward(*forward)[2], dy, state
+        return [
+            re.sub(r"[._]\d+|, metadata=.*", "", function.experimental_get_compiler_ir(*given)())
+            for function, given in ((_forward, forward), (_backward, backward))
+        ]
+
+    assert programs("full") == programs("middle")
 
 
 @pytest.mark.skipif(BACKEND != "torch", reason="Torch's loop alone has a path for no gradients")

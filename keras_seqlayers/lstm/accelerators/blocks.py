@@ -1,8 +1,11 @@
 """The recurrence for XLA on a CPU, a block of steps at a time.
 
-A block is long enough for its products with the input to run at full speed, and short enough
-to waste little on padding. The loops cover only the steps from the batch's first real one to
-its last, and write into buffers that XLA updates in place.
+A block is long enough for its products with the input to run at full speed, and short enough to
+waste little on padding. The loops cover only the steps from the batch's first real one to its
+last, and write into buffers that XLA updates in place.
+
+Every slice starts at a loop's own counter. TensorFlow takes any other start for a constant, and
+would compile again for each new mask.
 """
 
 from collections.abc import Callable
@@ -34,10 +37,9 @@ def preferred_length(batch: Any) -> Any:
     return larger(smaller(larger(32, 512 // batch), 8192 // batch), 1)
 
 
-def _block_length(x: Tensor) -> Any:
-    """About the preferred length, in blocks that divide the steps evenly."""
-    steps, batch, _ = ops.shape(x)
-    count = -(-steps // preferred_length(batch))
+def even_length(steps: Any, most: Any) -> Any:
+    """A length of at most `most` that divides `steps` as evenly as it can."""
+    count = -(-steps // most)
     return -(-steps // count)
 
 
@@ -45,26 +47,28 @@ def forward(
     cell: Cell, x: Tensor, real: Tensor | None, state: State, traced: bool
 ) -> tuple[Tensor, State, Trace | tuple[()]]:
     """The outputs, the final state and, if `traced`, the trace."""
-    length, recur = _block_length(x), _step_product(cell.recurrent_kernel, x.shape[1])
+    steps, length, (begin, end) = ops.shape(x)[0], _block_length(x), _real_range(x, real)
+    recur = _step_product(cell.recurrent_kernel, x.shape[1])
 
-    def run_block(start: Tensor, first: Tensor, stop: Tensor, carry: Any) -> Any:
+    def run_block(first: Tensor, *carry: Any) -> Any:
+        start = 0 if _is_one_block(x) else ops.minimum(first, steps - length)
+        stop = ops.minimum(first + length, end)
         # What padding holds is discarded, but must not leave NaN in the trace.
         projected = ops.matmul(_real_block(x, real if traced else None, start, length), cell.kernel)
 
-        def advance(t: Tensor, carry: Any) -> Any:
-            hs, state, trace = carry
+        def advance(t: Tensor, hs: Tensor, state: State, trace: Any) -> Any:
             z = _read(projected, t - start) + cell.bias + recur(dropped(cell, state.h))
             gates, is_real = equations.step(cell, z, state.c), _read(real, t)
             if traced:
                 trace = _write(trace, t, Trace(state, gates.i, gates.f, gates.o, gates.ci))
             state = State(select(is_real, gates.h, state.h), select(is_real, gates.cs, state.c))
-            return _write(hs, t, state.h), state, trace
+            return t + 1, _write(hs, t, state.h), state, trace
 
-        return ops.fori_loop(first, stop, advance, carry)
+        return ops.while_loop(lambda t, *_: t < stop, advance, (first, *carry))
 
-    zeros = ops.zeros((ops.shape(x)[0], *ops.shape(state.h)), x.dtype)
-    trace = Trace.filled_by(lambda: zeros) if traced else ()
-    hs, state, trace = _for_blocks(x, real, length, run_block, (zeros, state, trace))
+    zeros = ops.zeros((steps, *ops.shape(state.h)), x.dtype)
+    carry = begin, zeros, state, Trace.filled_by(lambda: zeros) if traced else ()
+    _, hs, state, trace = _for_blocks(x, lambda first, *_: first < end, run_block, carry)
     return select(real, hs), state, trace
 
 
@@ -72,30 +76,57 @@ def backward(
     cell: Cell, x: Tensor, real: Tensor | None, trace: Trace, dy: Tensor, final: State
 ) -> tuple[list[Tensor], Tensor, State]:
     """The gradients of the weights, of `x` and of the initial state."""
-    length = _block_length(x)
+    length, (begin, end) = _block_length(x), _real_range(x, real)
     recur = _step_product(ops.transpose(cell.recurrent_kernel), x.shape[1])
 
-    def run_block(start: Tensor, first: Tensor, stop: Tensor, carry: Any) -> Any:
-        def retreat(count: Tensor, carry: Any) -> Any:
-            (dzs, later), t = carry, stop - 1 - count
+    def run_block(stop: Tensor, weights: list[Tensor], dx: Tensor, later: State) -> Any:
+        start = 0 if _is_one_block(x) else ops.maximum(stop - length, 0)
+
+        def retreat(after: Tensor, dzs: Tensor, later: State) -> Any:
+            t = after - 1
             step, is_real = _read(trace, t), _read(real, t)
             total = State(select(is_real, later.h + _read(dy, t)), select(is_real, later.c))
             dz, dc = equations.step_gradient(cell, _gates(cell, step), step.before.c, total)
             dh = dropped(cell, recur(dz))
             earlier = State(select(is_real, dh, later.h), select(is_real, dc, later.c))
-            return _write(dzs, t - start, dz), earlier
+            return t, _write(dzs, t - start, dz), earlier
 
-        weights, dx, later = carry
         dz = ops.zeros((length, ops.shape(x)[1], cell.bias.shape[0]), x.dtype)
-        dz, later = ops.fori_loop(0, stop - first, retreat, (dz, later))
+        first, dz, later = ops.while_loop(
+            lambda after, *_: after > ops.maximum(start, begin), retreat, (stop, dz, later)
+        )
         steps = tree.map_structure(lambda sequence: _block(sequence, start, length), trace)
         inputs = _real_block(x, real, start, length)
         more = equations.weight_gradients(cell, inputs, steps.before, _gates(cell, steps).cs, dz)
-        dx = ops.slice_update(dx, (start, 0, 0), ops.matmul(dz, ops.transpose(cell.kernel)))
-        return tree.map_structure(ops.add, weights, more), dx, later
+        # Added, since the earliest block may reach into the one after it.
+        part = _block(dx, start, length) + ops.matmul(dz, ops.transpose(cell.kernel))
+        dx = ops.slice_update(dx, (start, 0, 0), part)
+        return first, tree.map_structure(ops.add, weights, more), dx, later
 
-    zeros = [ops.zeros_like(weight) for weight in cell.weights], ops.zeros_like(x)
-    return _for_blocks(x, real, length, run_block, (*zeros, final), reverse=True)
+    carry = end, [ops.zeros_like(weight) for weight in cell.weights], ops.zeros_like(x), final
+    return _for_blocks(x, lambda stop, *_: stop > begin, run_block, carry)[1:]
+
+
+def _block_length(x: Tensor) -> Any:
+    return even_length(ops.shape(x)[0], preferred_length(ops.shape(x)[1]))
+
+
+def _is_one_block(x: Tensor) -> bool:
+    return None not in tuple(x.shape) and x.shape[0] <= preferred_length(x.shape[1])
+
+
+def _for_blocks(x: Tensor, more: Callable[..., Any], run: Callable[..., Any], carry: Any) -> Any:
+    return run(*carry) if _is_one_block(x) else ops.while_loop(more, run, carry)
+
+
+def _real_range(x: Tensor, real: Tensor | None) -> tuple[Any, Any]:
+    """The first step at which some row is real and the one after the last; all, if none is."""
+    steps = ops.shape(x)[0]
+    if real is None:
+        return 0, steps
+    used = ops.cast(ops.any(real, axis=(1, 2)), "int32")
+    margins = ops.argmax(ops.stack([used, ops.flip(used, 0)]), axis=1)
+    return margins[0], steps - margins[1]
 
 
 def _step_product(weights: Tensor, batch: int | None) -> Callable[[Tensor], Tensor]:
@@ -107,42 +138,6 @@ def _step_product(weights: Tensor, batch: int | None) -> Callable[[Tensor], Tens
     # the left. The two negations keep it from turning the product back.
     turned = ops.transpose(weights)
     return lambda rows: ops.transpose(-ops.matmul(turned, -ops.transpose(rows)))
-
-
-def _real_range(x: Tensor, real: Tensor | None) -> tuple[Any, Any]:
-    """The first step at which some row is real, and the one after the last."""
-    steps = ops.shape(x)[0]
-    if real is None:
-        return 0, steps
-    used, t = ops.any(real, axis=(1, 2)), ops.arange(steps, dtype="int32")
-    stop = ops.max(ops.where(used, t + 1, 0))
-    return ops.min(ops.where(used, t, stop)), stop
-
-
-def _for_blocks(
-    x: Tensor,
-    real: Tensor | None,
-    length: Any,
-    run_block: Callable[..., Any],
-    carry: Any,
-    reverse: bool = False,
-) -> Any:
-    """Call `run_block(start, first, stop, carry)` for the steps `first` to `stop` of each block.
-
-    The last block starts early where it would overrun. In reverse it comes first, so whatever
-    it writes for steps that are not its own is overwritten.
-    """
-    begin, end = _real_range(x, real)
-    if isinstance(length, int) and length == x.shape[0]:
-        return run_block(0, begin, end, carry)
-    count = (end - begin + length - 1) // length
-
-    def body(index: Tensor, carry: Any) -> Any:
-        first = begin + length * (count - 1 - index if reverse else index)
-        start = ops.minimum(first, ops.shape(x)[0] - length)
-        return run_block(start, first, ops.minimum(first + length, end), carry)
-
-    return ops.fori_loop(0, count, body, carry)
 
 
 def _gates(cell: Cell, trace: Trace) -> Gates:

@@ -16,6 +16,7 @@ from keras_seqlayers.lstm.accelerators.limits import NO_SECOND_ORDER, Needs, exp
 from keras_seqlayers.lstm.arguments import Arguments
 from keras_seqlayers.lstm.equations import Cell, State, Tensor
 
+_BLOCKS_PER_SEGMENT = 4  # where the length is known. Segments of padding need no trace.
 _BATCH_SIZES = [1, 2, 3, *(size << shift for shift in range(29) for size in (4, 5, 6, 7))]
 
 
@@ -71,8 +72,9 @@ class _Segments:
         self.steps, self.batch, _ = ops.shape(x)
         self.units = cell.recurrent_kernel.shape[0]
         self.rows = self.batch if isinstance(self.batch, int) else _rounded_up(self.batch)
-        known = isinstance(self.steps, int)
-        self.length = self.steps if known else blocks.preferred_length(self.rows)
+        self.length = blocks.preferred_length(self.rows)
+        if isinstance(self.steps, int):
+            self.length = blocks.even_length(self.steps, _BLOCKS_PER_SEGMENT * self.length)
         real = tf.ones((self.steps, self.batch, 1), tf.bool) if real is None else real
         if cell.recurrent_keep is not None:
             cell = cell._replace(recurrent_keep=self._pad(cell.recurrent_keep))

@@ -6,7 +6,7 @@ import keras
 from keras import ops, tree
 from keras.layers import Layer
 
-from keras_seqlayers.layers.container import Container, symbolic_like
+from keras_seqlayers.layers.container import Container, serialize_inner, symbolic_like
 from keras_seqlayers.layers.inner_call import Padding
 from keras_seqlayers.layers.inner_layer import all_layers, check_layer, input_format
 from keras_seqlayers.layers.masks import (
@@ -204,9 +204,9 @@ class Bidirectional(Container):
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
-            "layer": keras.saving.serialize_keras_object(self.forward_layer),
+            "layer": serialize_inner(self.forward_layer),
             "merge_mode": self.merge_mode,
-            "backward_layer": keras.saving.serialize_keras_object(self.backward_layer),
+            "backward_layer": serialize_inner(self.backward_layer),
         }
 
     @classmethod

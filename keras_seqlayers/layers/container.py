@@ -54,6 +54,13 @@ class Container(AttachesMasks):
         return tree.map_structure(lambda y: y.shape, self.compute_output_spec(inputs))
 
 
+def serialize_inner(layer: keras.Layer | None) -> Any:
+    """The config of a layer that a container holds, and that the model may also use elsewhere."""
+    # Keras marks a layer as shared when it meets it again, but by then it has copied this config.
+    keras.saving.serialize_keras_object(layer)
+    return keras.saving.serialize_keras_object(layer)
+
+
 def symbolic_like(values: Any) -> Any:
     """`values`, with each tensor replaced by a symbolic one that has no mask and no history."""
     return tree.map_structure(

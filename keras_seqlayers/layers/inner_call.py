@@ -8,7 +8,7 @@ from keras import ops, tree
 from keras.layers import Layer
 
 from keras_seqlayers.layers.inner_layer import input_format, reverses_time, sequence_outputs
-from keras_seqlayers.layers.masks import fits, mask_of, with_mask
+from keras_seqlayers.layers.masks import combine, fits, mask_of, sizes_agree, with_mask
 from keras_seqlayers.layers.time_axis import AXES, Tensor, mask_format
 
 
@@ -42,14 +42,21 @@ class Call:
             self.args = (self.kwargs.pop(names[0]),)
         self.inputs = self.args[0] if self.args else None
         self.takes_mask = "mask" in names[len(self.args) :]
-        # Keras fills in `mask` only when there is no other tensor argument.
-        self.masks = self.kwargs.get("mask")
-        if self.masks is None:
-            self.masks = mask_of(self.inputs)
+        self.masks = self._given_masks()
         if self.masks is None:
             self.masks = self._dropped_mask()
         first = next((mask for mask in tree.flatten(self.masks) if mask is not None), None)
         self.mask = None if first is None else ops.cast(first, "bool")
+
+    def _given_masks(self) -> Any:
+        passed, attached = self.kwargs.get("mask"), mask_of(self.inputs)
+        if passed is None or passed is attached:
+            return attached  # Keras passes it only when there is no other tensor argument
+        # A mask that is wired into a model's graph knows nothing of the wrapper's.
+        both = ops.is_tensor(passed) and ops.is_tensor(attached)
+        if both and sizes_agree(tuple(passed.shape), tuple(attached.shape)):
+            return combine(ops.cast(passed, "bool"), ops.cast(attached, "bool"))
+        return passed
 
     def _dropped_mask(self) -> Tensor | None:
         mask, scope_format = self.padding.latest_mask, self.padding.data_format

@@ -52,8 +52,9 @@ def all_layers(root: Layer) -> list[Layer]:
 
     def visit(layer: Layer) -> None:
         found[id(layer)] = layer
-        for value in list(vars(layer).values()):
-            for item in value if isinstance(value, list | tuple) else (value,):
+        # However a layer is held, Keras also keeps it in a list on the holder.
+        for items in [value for value in tuple(vars(layer).values()) if isinstance(value, list)]:
+            for item in items:
                 if isinstance(item, Layer) and id(item) not in found:
                     visit(item)
 

@@ -6,7 +6,7 @@ import keras
 from keras import ops, tree
 from keras.layers import Layer
 
-from keras_seqlayers.layers.inner_layer import ends_time, sequence_outputs
+from keras_seqlayers.layers.inner_layer import ends_time, has_softmax, sequence_outputs
 from keras_seqlayers.layers.masks import attach_mask, fill_masked, reduce_mask
 from keras_seqlayers.layers.saved_format import register
 from keras_seqlayers.layers.sequence_wrapper import SequenceWrapper
@@ -80,6 +80,8 @@ class LastTimeStep(SequenceWrapper):
         is_last = ops.equal(ops.cumsum(counts, mask_axis), ops.sum(counts, mask_axis, True))
         last = ops.logical_and(real, is_last)
         step = _sum(fill_masked(sequence, last, self.output_format), time_axis)
+        if has_softmax(self.layer):
+            step = self.blank(step, ops.any(real, mask_axis), "channels_last")
         if len(mask.shape) == 2:
             return step
         return attach_mask(step, ops.any(fill_masked(mask, last), mask_axis))

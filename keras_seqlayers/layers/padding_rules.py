@@ -17,8 +17,12 @@ from keras_seqlayers.layers.inner_layer import (
 )
 from keras_seqlayers.layers.masks import (
     align,
+    attach_mask,
     combine,
     fill_masked,
+    mask_of,
+    reduce_mask,
+    sizes_agree,
     with_mask,
 )
 from keras_seqlayers.layers.time_axis import AXES, Tensor
@@ -61,13 +65,26 @@ def _recurrent(call: Call) -> Any:
     """Stock recurrent layers, which multiply by padding and repeat outputs across it."""
     if call.mask is None:
         return call.as_usual()
-    outputs = call.run(with_mask(fill_masked(call.inputs, call.mask), call.mask), call.mask)
-    masks = carried_masks(call.layer, outputs, call.mask, "channels_last")
+    steps, first_output = reduce_mask(call.mask), _output_before_any_step(call)
+    outputs = call.run(attach_mask(fill_masked(call.inputs, call.mask), steps), steps)
+    masks = carried_masks(call.layer, outputs, steps, "channels_last")
     flat = [
-        output if mask is None else with_mask(fill_masked(output, mask), mask)
+        output if mask is None else attach_mask(fill_masked(output, mask), mask)
         for output, mask in zip(tree.flatten(outputs), masks, strict=True)
     ]
+    if first_output is not None and sizes_agree(first_output.shape, flat[0].shape):
+        started = align(ops.any(steps, axis=1), flat[0])
+        flat[0] = ops.where(started, flat[0], ops.cast(first_output, flat[0].dtype))
     return tree.pack_sequence_as(outputs, flat)
+
+
+def _output_before_any_step(call: Call) -> Tensor | None:
+    """The final output of an empty row: the initial `h`, which only JAX returns by itself."""
+    if not isinstance(call.layer, layers.RNN) or call.layer.return_sequences:
+        return None
+    given = call.args[1] if len(call.args) > 1 else call.kwargs.get("initial_state")
+    h = tree.flatten(call.layer.states if given is None else given)[0]
+    return None if h is None else ops.copy(h)  # Torch is about to overwrite a state in place
 
 
 def _attention(call: Call) -> Any:
@@ -77,6 +94,14 @@ def _attention(call: Call) -> Any:
         if call.kwargs.get(name) is None:
             call.kwargs[name] = call.mask
     return with_missing_masks(call.run(call.inputs), [call.mask])
+
+
+def _softmax(call: Call) -> Tensor:
+    """`Softmax`, which would broadcast a sequence's mask against the last axes."""
+    if mask_of(call.inputs) is None:
+        return call.as_usual()
+    real = align(call.mask, call.inputs, call.padding.data_format)
+    return with_mask(call.run(call.inputs, real), call.mask)
 
 
 def _batch_normalization(call: Call) -> Tensor:
@@ -167,6 +192,7 @@ _RULES = (
     ((layers.BatchNormalization,), _batch_normalization),
     ((layers.Embedding, layers.Masking), _mask_maker),
     (ATTENTION, _attention),
+    ((layers.Softmax,), _softmax),
     (_CONVOLUTIONS, _convolution),
     (_MAX_POOLING + _AVERAGE_POOLING, _pooling),
     ((layers.UpSampling1D, layers.Cropping1D, layers.ZeroPadding1D), _resampling),
@@ -179,5 +205,5 @@ def rule_for(layer: Layer, supports_masking: bool) -> Callable[[Call], Any] | No
     for classes, rule in _RULES:
         if isinstance(layer, classes):
             return rule
-    takes_mask = "mask" in layer.call_signature_parameters and not isinstance(layer, layers.Softmax)
+    takes_mask = "mask" in layer.call_signature_parameters
     return _other if takes_mask or not supports_masking else None

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from keras import layers, ops, tree
+from keras import layers, ops, regularizers, tree
 from keras.layers import Layer
 
 from keras_seqlayers.layers.inner_call import Call, Padding, spread
@@ -55,17 +55,26 @@ def layers_to_guard(root: Layer, masked: bool) -> list[Layer]:
         masked = False  # this package's layers need no rules between them
     else:
         masked = masked or any(map(_may_make_mask, found))
-    return [
-        layer
-        for layer in found
-        if id(layer) in _hooks
-        or layer.activity_regularizer is not None
-        or (masked and rule_for(layer, layer.supports_masking) is not None)
-    ]
+    with _lock:  # a hook changes what is read here
+        return [
+            layer
+            for layer in found
+            if _always_guarded(layer)
+            or (masked and rule_for(layer, layer.supports_masking) is not None)
+        ]
+
+
+def is_plain(root: Layer) -> bool:
+    """Whether `root`, given no mask, needs no scope and returns no mask."""
+    return not any(_always_guarded(layer) or _may_make_mask(layer) for layer in all_layers(root))
+
+
+def _always_guarded(layer: Layer) -> bool:
+    return layer.activity_regularizer is not None or id(layer) in _hooks
 
 
 def _may_make_mask(layer: Layer) -> bool:
-    makers = (layers.Embedding, layers.Masking, AttachesMasks)
+    makers = (layers.Embedding, layers.Masking, layers.Lambda, AttachesMasks)
     return isinstance(layer, makers) or is_custom(layer)
 
 
@@ -116,12 +125,14 @@ class _Hook:
         self.supports_masking = layer.supports_masking
         self.regularizer = layer.activity_regularizer
         self.layer_compute_mask = layer.compute_mask
-        self.overrides = {
+        self.overrides: dict[str, Any] = {
             "call": partial(self.call, layer.call),
             "quantized_call": partial(self.call, layer.quantized_call),
             "compute_mask": self.compute_mask,
-            "activity_regularizer": None,
         }
+        if self.regularizer is not None:
+            get_config = partial(self.get_config, layer.get_config)
+            self.overrides |= {"activity_regularizer": None, "get_config": get_config}
         self.shadowed = {key: vars(layer)[key] for key in self.overrides if key in vars(layer)}
         vars(layer).update(self.overrides)
         layer.supports_masking = True
@@ -131,6 +142,10 @@ class _Hook:
         for key in self.overrides.keys() - self.shadowed.keys():
             del vars(self.layer)[key]
         vars(self.layer).update(self.shadowed)
+
+    def get_config(self, method: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        # Another thread may be saving the model.
+        return {**method(), "activity_regularizer": regularizers.serialize(self.regularizer)}
 
     def own_mask(self, inputs: Any, mask: Any) -> Any:
         return self.layer_compute_mask(inputs, mask) if self.supports_masking else None

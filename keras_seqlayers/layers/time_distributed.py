@@ -30,7 +30,7 @@ from keras_seqlayers.layers.masks import (
     reduce_mask,
     sizes_agree,
 )
-from keras_seqlayers.layers.padding_scope import count_sequences, run_layer
+from keras_seqlayers.layers.padding_scope import count_sequences, is_plain, run_layer
 from keras_seqlayers.layers.saved_format import register
 from keras_seqlayers.layers.time_axis import Tensor
 from keras_seqlayers.layers.wrapper import Wrapper, layer_arguments, output_masks
@@ -94,6 +94,11 @@ class TimeDistributedFF(Wrapper):
     ) -> Any:
         if not self.layer.built:
             self.compute_output_spec(inputs, None, training, layer_options, **kwargs)
+        if kwargs or layer_options:  # beside these, Keras may not pass the masks that tensors carry
+            mask = mask_of(inputs) if mask is None else mask
+        elif mask is None and self._is_only_folding(inputs):
+            return self._fold_and_call(inputs, training)
+
         sequences = _sequences(inputs, kwargs)
         masks = self._checked_masks(inputs, mask, sequences)
         grid = mask_shape(ops.shape(sequences[0]), self.data_format)
@@ -109,16 +114,28 @@ class TimeDistributedFF(Wrapper):
         batch_size = count_sequences(sequences[0], steps, self.data_format)
         padding = Padding(self.step_format, batch_size, real, latest_mask=element_masks[0])
         outputs = run_layer(self.layer, step_inputs, step_kwargs, padding)
+        self._check_rows(outputs, rows[0].shape[0])
         return self._unfold(outputs, element_masks[0], real, grid)
+
+    def _is_only_folding(self, inputs: Any) -> bool:
+        one_with_rows = not tree.is_nested(inputs) and 0 not in tuple(inputs.shape)
+        return one_with_rows and not self.mask_zero and is_plain(self.layer)
+
+    def _fold_and_call(self, inputs: Tensor, training: bool | None) -> Any:
+        """The case without padding, where eager Torch would feel the cost of looking for it."""
+        self.check_rank(inputs.shape)
+        grid = mask_shape(ops.shape(inputs), self.data_format)
+        rows = fold(inputs, self.data_format)
+        outputs = self.layer(rows, **layer_arguments({}, None, training))
+        self._check_rows(outputs, rows.shape[0])
+        return tree.map_structure(lambda y: unfold(y, grid, self.data_format), outputs)
 
     def _checked_masks(self, inputs: Any, mask: Any, sequences: list[Tensor]) -> list[Tensor]:
         """The mask, or None, that came with each sequence."""
         masks = masks_for(inputs, mask)
-        masks += [None] * (len(sequences) - len(masks))
-        if len(sequences) > 1 and not isinstance(sequences[0], keras.KerasTensor):
-            # Beside other tensor arguments, Keras does not pass the masks that tensors carry.
-            carried = masks_for(sequences, mask_of(sequences))
-            masks = [own if m is None else m for m, own in zip(masks, carried, strict=True)]
+        for argument in sequences[len(masks) :]:
+            symbolic = isinstance(argument, keras.KerasTensor)
+            masks += masks_for(argument, None if symbolic else mask_of(argument))
         for sequence, its_mask in zip(sequences, masks, strict=True):
             self.check_rank(sequence.shape)
             check_mask(its_mask, sequence.shape, self.data_format, nested=True)
@@ -162,6 +179,14 @@ class TimeDistributedFF(Wrapper):
         non_zero = [reduce_mask(ops.not_equal(x, ops.zeros_like(x)), 1) for x in tree.flatten(rows)]
         return combine(mask, reduce(ops.logical_or, non_zero))
 
+    def _check_rows(self, outputs: Any, count: int | None) -> None:
+        for output in tree.flatten(outputs):
+            if output is not None and not sizes_agree(tuple(output.shape)[:1], (count,)):
+                raise ValueError(
+                    "`layer` must return one row for each row of its input. Received: an output "
+                    f"of shape {tuple(output.shape)} from layer={self.layer.name!r}"
+                )
+
     def _unfold(self, outputs: Any, element_mask: Tensor, real: Tensor, grid: Any) -> Any:
         masks = output_masks(self.layer, outputs, element_mask, self.step_output_format)
         flat = tree.flatten(outputs)
@@ -190,20 +215,18 @@ class TimeDistributedFF(Wrapper):
         outputs = self.layer_spec(
             step_inputs, layer_arguments(step_kwargs, layer_options, training)
         )
+        self._check_rows(outputs, None)
         self.note_outputs([True] * len(tree.flatten(outputs)))
         return tree.map_structure(lambda y: self._unfolded_spec(y, sequences[0]), outputs)
 
     def _unfolded_spec(self, rows: Any, like: Tensor) -> Any:
         if rows is None:
             return None
-        if not len(rows.shape):
-            raise ValueError(
-                "`layer` must return one row for each row of its input. "
-                f"Received: a scalar from layer={self.layer.name!r}"
-            )
         return keras.KerasTensor(unfold_shape(rows.shape, like.shape, self.data_format), rows.dtype)
 
     def input_mask(self, inputs: Any) -> Tensor | None:
+        if not self.mask_zero and not starts_with_mask(self.layer):
+            return None
         first = tree.flatten(inputs)[0]
         if isinstance(first, keras.KerasTensor):
             # Only its presence and shape are used. See `AttachesMasks`.
@@ -213,8 +236,6 @@ class TimeDistributedFF(Wrapper):
             mask = self._mask_by_value(rows)
             grid = mask_shape(first.shape, self.data_format)
             return None if mask is None else keras.KerasTensor((*grid, *mask.shape[1:]), "bool")
-        if not self.mask_zero and not starts_with_mask(self.layer):
-            return None
         mask = self._mask_by_value(tree.map_structure(lambda x: fold(x, self.data_format), inputs))
         grid = mask_shape(ops.shape(first), self.data_format)
         return None if mask is None else unfold(mask, grid, "channels_last")

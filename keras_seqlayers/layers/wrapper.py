@@ -1,12 +1,13 @@
 """What the layers that wrap another layer have in common."""
 
+import warnings
 from typing import Any
 
 import keras
 from keras import ops, tree
 from keras.layers import Layer
 
-from keras_seqlayers.layers.container import Container
+from keras_seqlayers.layers.container import Container, serialize_inner
 from keras_seqlayers.layers.inner_call import Padding, carried_masks
 from keras_seqlayers.layers.inner_layer import (
     builds_from_shape,
@@ -93,12 +94,19 @@ class Wrapper(Container):
         return fill_masked(output, mask, data_format, value)
 
     def get_config(self) -> dict[str, Any]:
-        layer = keras.saving.serialize_keras_object(self.layer)
+        layer = serialize_inner(self.layer)
         return {**super().get_config(), "layer": layer, "data_format": self.data_format}
 
     @classmethod
     def arguments_from_config(cls, config: dict[str, Any]) -> dict[str, Any]:
-        return {**config, "layer": keras.saving.deserialize_keras_object(config["layer"])}
+        saved = config["layer"]
+        # A model connects its layers as it loads, and they warn of masks that this wrapper keeps.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*does not support masking")
+            layer = keras.saving.deserialize_keras_object(saved)
+            if isinstance(layer, keras.Sequential) and not layer.built and "build_config" in saved:
+                layer.build_from_config(saved["build_config"])
+        return {**config, "layer": layer}
 
 
 def resolve_format(layer: Layer | None, data_format: str | None) -> str:
@@ -130,7 +138,7 @@ def output_masks(
     if input_mask is not None:
         carried = carried_masks(layer, outputs, input_mask, data_format)
     masks = []
-    for output, own, fallback in zip(flat, mask_of(flat), carried, strict=True):
+    for output, own, fallback in zip(flat, map(mask_of, flat), carried, strict=True):
         # A layer that pools over time may echo its mask, as (batch, time) on (batch, features).
         usable = (
             own is not None

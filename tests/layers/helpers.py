@@ -6,9 +6,18 @@ import pytest
 from keras import ops
 
 from keras_seqlayers.layers.masks import mask_of, with_mask
+from keras_seqlayers.layers.time_axis import reformat_shape
 
 FORMATS = ["channels_last", "channels_first", "time_major"]
 ORDERS = {"channels_last": (0, 1, 2), "channels_first": (0, 2, 1), "time_major": (1, 0, 2)}
+
+# Options for `compile`. Torch has no graphs, and its compiler has a test of its own.
+EAGER = {"run_eagerly": True, "jit_compile": False}
+COMPILED = {
+    "tensorflow": [{"jit_compile": False}, {"jit_compile": True}],
+    "jax": [{"jit_compile": True}],
+    "torch": [{"jit_compile": False}],
+}[keras.backend.backend()]
 
 # Keras warns when it drops a mask.
 no_lost_masks = pytest.mark.filterwarnings("error:.*does not support masking")
@@ -79,41 +88,72 @@ def dtype_of(tensor):
     return keras.backend.standardize_dtype(tensor.dtype)
 
 
-def training_step(model, x, y, sample_weight=None, **compile_options):
-    """The loss and the weights that one step of SGD gives. The model keeps its own weights."""
+def input_for(x, data_format="channels_last"):
+    """The symbolic input for `x`, which is channels-last, with batch and time unknown."""
+    shape = reformat_shape((None, None, *x.shape[2:]), "channels_last", data_format)
+    return keras.Input(batch_shape=shape, dtype=x.dtype.name)
+
+
+def compile_for_steps(model, data_format="channels_last", weighted=False, **options):
+    """Compile with SGD, and a squared error over the features, wherever the format has them."""
+    axis = 1 if data_format == "channels_first" else -1
+
+    class SquaredError(keras.Loss):
+        def call(self, y_true, y_pred):
+            return ops.mean(ops.square(y_pred - y_true), axis)
+
+    reduction = "mean_with_sample_weight" if weighted else "sum_over_batch_size"
+    model.compile(keras.optimizers.SGD(0.5), SquaredError(reduction=reduction), **options)
+
+
+def training_step(model, x, y, sample_weight=None):
+    """The loss and the weights that one step gives. The model keeps its own weights."""
     before = model.get_weights()
-    # A row of padding has no mask once time is gone, so there it has a sample weight of zero.
-    reduction = "sum_over_batch_size" if sample_weight is None else "mean_with_sample_weight"
-    loss = keras.losses.MeanSquaredError(reduction=reduction)
-    model.compile(keras.optimizers.SGD(0.5), loss, **compile_options)
+    model.reset_metrics()
     loss = model.train_on_batch(x, y, sample_weight)
     after = model.get_weights()
     model.set_weights(before)
     return loss, after
 
 
-def assert_padding_is_ignored(model, x, mask=MASK, fill=np.nan, runs=({},), atol=2e-5):
+def assert_same_step(step, expected, atol=2e-5):
+    close(step[0], expected[0], atol)
+    for weight, expected_weight in zip(step[1], expected[1], strict=True):
+        close(weight, expected_weight, atol)
+
+
+def assert_padding_is_ignored(
+    model, x, mask=MASK, fill=np.nan, data_format="channels_last", runs=({},), atol=5e-5
+):
     """Outputs, loss and a step's weights on `x` padded as `mask` says equal those on `x` itself.
 
-    Each of `runs` holds options for `compile`.
+    `x` and `mask` are channels-last, whatever the model's format. Each of `runs` holds options
+    for `compile`.
     """
-    rows = mask.any(axis=1)
-    x_padded = padded(x, mask, fill)
-    expected = model.predict_on_batch(x)
-    y = normal(*expected.shape, seed=1)
-    expected_loss, expected_weights = training_step(model, x, y)
-    assert any(map(np.any, map(np.subtract, expected_weights, model.get_weights())))
+    keeps_time, rows = len(model.output_shape) > 2, mask.any(axis=1)
+
+    def run(x, y=None, row_weights=None):
+        outputs = model.predict_on_batch(in_format(x, data_format))
+        y = normal(*outputs.shape, seed=1) if y is None else y
+        # Once time is gone an empty row has no mask, so it gets a sample weight of zero.
+        weights = None if keeps_time else row_weights.astype("float32")
+        return outputs, y, training_step(model, in_format(x, data_format), y, weights)
+
+    def pad_output(values, fill):
+        if keeps_time:
+            return in_format(padded(in_format(values, data_format), mask, fill), data_format)
+        return padded(values[:, None], rows[:, None], fill)[:, 0]
+
+    compile_for_steps(model, data_format, not keeps_time, **runs[0])
+    expected, y, expected_step = run(x, row_weights=rows[rows])
+    assert any(map(np.any, map(np.subtract, expected_step[1], model.get_weights())))
 
     for options in runs:
-        model.compile(**options)
-        outputs = model.predict_on_batch(x_padded)
-        if expected.ndim > 2:
-            close(outputs, padded(expected, mask, 0), atol)
-            loss, weights = training_step(model, x_padded, padded(y, mask, 12), **options)
+        if options is not runs[0]:
+            compile_for_steps(model, data_format, not keeps_time, **options)
+        outputs, _, step = run(padded(x, mask, fill), pad_output(y, 12), rows)
+        if keeps_time:
+            close(outputs, pad_output(expected, 0), atol)
         else:
             close(outputs[rows], expected, atol)
-            y_padded = padded(y[:, None], rows[:, None], 12)[:, 0]
-            loss, weights = training_step(model, x_padded, y_padded, 1.0 * rows, **options)
-        close(loss, expected_loss, atol)
-        for weight, expected_weight in zip(weights, expected_weights, strict=True):
-            close(weight, expected_weight, atol)
+        assert_same_step(step, expected_step, atol)

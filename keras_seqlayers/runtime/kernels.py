@@ -33,7 +33,7 @@ PREDICATES = (
 REDUCTIONS = ("sum", "mean", "prod", "max", "min", "all", "any")
 _OTHER_KERAS_OPS = (
     *("where", "matmul", "reshape", "transpose", "broadcast_to", "tile", "flip", "pad", "take"),
-    *("log_softmax", "cumsum", "cumprod", "argsort", "argmax", "argmin", "conv"),
+    *("log_softmax", "cumsum", "cumprod", "argsort", "conv"),
     *("depthwise_conv", "max_pool", "average_pool"),
 )
 
@@ -81,6 +81,21 @@ def _softmax(x: Tensor, *, axis: int) -> Tensor:
     return ops.exp(ops.log_softmax(x, axis)) if x.shape[axis] == 1 else ops.softmax(x, axis)
 
 
+def _first(matches: Tensor, axis: int, keepdims: bool) -> Tensor:
+    # On floats, Keras's `argmax` holds -0 to be less than 0, with ops that LiteRT lacks.
+    return ops.argmax(ops.cast(matches, "int32"), axis, keepdims)
+
+
+@kernel
+def _argmax(x: Tensor, *, axis: int, keepdims: bool) -> Tensor:
+    return _first(ops.equal(x, ops.max(x, axis, keepdims=True)), axis, keepdims)
+
+
+@kernel
+def _argmin(x: Tensor, *, axis: int, keepdims: bool) -> Tensor:
+    return _first(ops.equal(x, ops.min(x, axis, keepdims=True)), axis, keepdims)
+
+
 @kernel
 def _einsum(*operands: Tensor, equation: str) -> Tensor:
     return ops.einsum(equation, *operands)
@@ -100,6 +115,8 @@ def _select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 @kernel
 def _pick(x: Tensor, indices: Tensor) -> Tensor:
     """`x[row, indices[row]]` for every row."""
+    # With a spare column there is always something to read, which an export from JAX must prove.
+    x = _with_spare(x, 1)
     rows, width, *rest = ops.shape(x)
     starts = ops.arange(rows, dtype="int32") * width
     starts = ops.reshape(starts, [rows] + [1] * (len(indices.shape) - 1))
@@ -145,9 +162,18 @@ def _scan(
     blanks = [ops.zeros(tuple(shape), available(dtype)) for shape, dtype in outputs]
     sequences = [_arange(size=length), *operands[states:]]
     initial = [*operands[:states], *blanks]
+    # JAX exports only a scan that is sure to take a step, so a symbolic length gets a spare one.
+    spare = not isinstance(length, int) and not ops.is_tensor(length)
+    sequences = [_with_spare(sequence, 0) for sequence in sequences] if spare else sequences
     history = scan_states(advance, initial, sequences, differentiable=not exporting())
+    history = [stack[:-1] for stack in history] if spare else history
     return [stack[-1] for stack in history[:states]] + [stack[1:] for stack in history[states:]]
 
 
 def _scalar(size: Any) -> Tensor:
     return ops.convert_to_tensor(size, "int32")
+
+
+def _with_spare(x: Tensor, axis: int) -> Tensor:
+    """`x` with one more element, a zero, at the end of an axis."""
+    return ops.pad(x, [(0, int(index == axis)) for index in range(len(x.shape))])

@@ -37,6 +37,13 @@ def batches(function):
         yield integers(9, *shape) if function is tagger else normal(*shape, 4), np.int32(lengths)
 
 
+def called(graph):
+    """Keras exports a model to ONNX only after a first call."""
+    model = graph.imported()
+    model(list(graph.arrays))
+    return model
+
+
 def saved_model(model, folder):
     model.export(folder, verbose=False)
     loaded = tf.saved_model.load(folder)
@@ -68,7 +75,7 @@ ROUTES = {"tensorflow": [saved_model, onnx, litert], "jax": [saved_model]}
 @pytest.mark.parametrize("function", [tagger, scanned_cell, crf])
 def test_export_keeps_batch_and_time_unknown(function, export, tmp_path):
     graph = Written(function, *next(batches(function)))
-    run = export(graph.imported(), tmp_path)
+    run = export(called(graph), tmp_path)
     for arrays in batches(function):
         assert_equal(run(*arrays), graph.expected(*arrays))
 
@@ -79,6 +86,6 @@ def test_export_keeps_batch_and_time_unknown(function, export, tmp_path):
     [scanned_cell, crf, lambda x, _: tf.cond(tf.shape(x)[1] > 2, lambda: x, lambda: -x)],
 )
 def test_tracing_refuses_to_freeze_a_length(function, tmp_path):
-    model = Written(function, *next(batches(function))).imported()
+    model = called(Written(function, *next(batches(function))))
     with pytest.raises(ValueError, match="would freeze"):
         model.export(tmp_path / "model.onnx", format="onnx", verbose=False)

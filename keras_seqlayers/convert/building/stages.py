@@ -53,14 +53,15 @@ def split_into_stages(outputs: list[Value]) -> list[list[Value]]:
     homes = _homes([value for value in order if value in placed], needs, outputs)
     plain = {value for value in placed if value.op != "input" and value not in homes}
     groups = _Groups()
-    for value in order:
-        if value in homes:
-            groups.join(value, homes[value])
-        if value in plain or stands_alone(value):
-            level = depth[value] + stands_alone(value)
-            near = [v for v in (value, *needs(value)) if v in plain and depth[v] == level]
-            for other in near[1:]:
-                groups.join(other, near[0])
+    neighbours: dict[Value, list[Value]] = defaultdict(list)
+    for value in filter(placed.__contains__, order):
+        home = homes.get(value, value)
+        groups.join(value, home)
+        level = depth[home] + stands_alone(home)
+        neighbours[home] += [v for v in (value, *needs(value)) if v in plain and depth[v] == level]
+    for near in neighbours.values():
+        for other in near[1:]:
+            groups.join(other, near[0])
 
     stages: dict[Value, list[Value]] = defaultdict(list)
     for value in order:

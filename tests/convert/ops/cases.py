@@ -82,6 +82,7 @@ each("Sum Mean Max", reductions, WHOLE)
 each("Sum Mean", lambda op, x: x - op(input=x, axis=0))
 each("All Any", lambda op, x: op(input=x, axis=2), X > -1)
 each("ArgMax ArgMin", lambda op, x: [op(input=x, dimension=axis) for axis in (1, -1)], HALVES)
+each("ArgMax ArgMin", lambda op, x: op(input=x * 0, dimension=2))  # -0 ties with 0
 each(
     "Cumsum Cumprod",
     lambda op, x: [

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import os
 import shlex
 import sys
 import tempfile
@@ -24,6 +25,7 @@ from keras_seqlayers.convert.load import load_prepared
 from keras_seqlayers.convert.verify import TOLERANCE
 
 _PROGRAM = "keras-seqlayers"
+_FILL_IN = "Fill in the capitals: a SHAPE looks like None,None,40, and a VALUE like 32 or false."
 
 
 class _CommandError(Exception):
@@ -36,14 +38,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args.run(args)
     except (GraphImportError, _CommandError, OSError) as error:
-        _say(f"{_PROGRAM}: error: {error}", sys.stderr)
-        if isinstance(error, OptionsNeededError) and error.options:
-            line = _command(args, inspection.with_advice(_options(args), error))
-            _say(f"Try: {line}", sys.stderr)
+        _say(f"{_PROGRAM}: error: {_explain(args, error)}", sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _explain(args: argparse.Namespace, error: Exception) -> str:
+    if not (isinstance(error, OptionsNeededError) and error.options):
+        return str(error)
+    options = inspection.with_advice(_options(args), error)
+    gaps = f"\n{_FILL_IN}" if inspection.has_gaps(options) else ""
+    return f"{args.model}: {error.cause}\nTry: {_command(args, options)}{gaps}"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -176,7 +183,8 @@ def _inspect(args: argparse.Namespace) -> None:
         "Outputs": [_tensor_line(**tensor) for tensor in found.outputs],
         "LSTMs": [_lstm_line(**lstm) for lstm in found.lstms],
         "Unsupported": ["{name}  {op}: {reason}".format(**node) for node in found.unsupported],
-        "Problems": found.problems,
+        "Notes": found.notes,
+        "Problems": found.problems + [_FILL_IN] * inspection.has_gaps(options),
         "Convert with": [command],
     }
     for title, lines in sections.items():
@@ -221,13 +229,15 @@ def _check_target(target: Path, overwrite: bool) -> None:
         raise _CommandError(f"{target}: The output must be a file whose name ends in .keras.")
     if not target.absolute().parent.is_dir():
         raise _CommandError(f"{target}: The folder {target.parent} does not exist.")
+    if not os.access(target.absolute().parent, os.W_OK):
+        raise _CommandError(f"{target}: Its folder is read-only.")
     if target.exists() and not overwrite:
         raise _CommandError(f"{target}: The file exists. Pass --overwrite to replace it.")
 
 
 def _read_arrays(path: str) -> dict[str, np.ndarray]:
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as arrays:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
             return dict(arrays)
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise _CommandError(f"{path}: Not an .npz file of numeric arrays: {error}") from None

@@ -89,6 +89,7 @@ class TestCommand:
         found = json.loads(run("inspect", "--json", "--", "-it's $(a) model")[1])
         assert [lstm["units"] for lstm in found["lstms"]] == lstms
         assert found["problems"] == found["unsupported"] == []
+        assert len(found["notes"]) == 1  # each needs one option, and says why
         assert run(*shlex.split(found["command"])[1:])[0] == 0
         arrays, expected = tf1_case(name)
         (path,) = tmp_path.glob("*.keras")

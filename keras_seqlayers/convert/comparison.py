@@ -11,6 +11,7 @@ from keras_seqlayers.convert import samples
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.graph import Graph, Ref
 from keras_seqlayers.convert.importer import convert_graph
+from keras_seqlayers.convert.prepare.controls import outermost
 from keras_seqlayers.convert.prepare.pipeline import Prepared
 from keras_seqlayers.convert.prepare.tracing import downstream
 from keras_seqlayers.convert.reference import Reference, RejectedInputError
@@ -83,7 +84,9 @@ def _cases(
                 break
             problems.append("an output is empty or holds NaN")
         if not found:
-            which = "the given data" if data is not None else "any generated input; supply data"
+            which = "the given data"
+            if data is None:
+                which = "every generated input, so pass real ones as `data` (--data). It says"
             raise GraphImportError(f"TensorFlow itself fails on {which}: {problems[0]}")
 
 
@@ -146,9 +149,7 @@ class _Search:
         """The tensors before `output` that come from the inputs and lie in no loop or cond."""
         graph, consumers = self.graph, self.graph.consumers()
         nodes = graph.upstream([output])
-        gates = [node.name for node in nodes if node.op in ("Enter", "Switch") or node.controls]
-        hidden = downstream(consumers, gates, stop=("Exit", "Merge"))
-        shown = downstream(consumers, [ref.node for ref in graph.inputs]) - hidden
+        shown = downstream(consumers, [ref.node for ref in graph.inputs]) & outermost(graph)
         shown = shown.intersection(self.unfolded.nodes).difference(ref.node for ref in graph.inputs)
         position = {node.name: index for index, node in enumerate(nodes)}
         refs = {ref for node in nodes for ref in node.inputs if ref.node in shown}

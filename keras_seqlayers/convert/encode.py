@@ -46,6 +46,7 @@ class Encoded:
         # A session's own error wraps the op's in a Python stack trace.
         cause = error.__context__ if isinstance(error.__context__, tf.errors.OpError) else error
         text = " ".join(getattr(cause, "message", str(cause)).split())
+        text = re.sub(r"\[\[\{*node (\w+)\}*\]\]", r"(in \1)", text)
         names = {plain: name for name, plain in self._names.items()}
         return re.sub(r"\bn\d+\b", lambda found: names.get(found[0], found[0]), text)[:400]
 

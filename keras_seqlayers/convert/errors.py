@@ -13,12 +13,13 @@ class GraphImportError(ValueError):
 class OptionsNeededError(GraphImportError):
     """A model imports only with further arguments, which `options` holds by name.
 
-    `...` stands for a value that only the model's owner can know.
+    `...` stands for a value that only the model's owner can know. `remedy` gives the same advice
+    in Python's words, which the command replaces by its own.
     """
 
-    def __init__(self, message: str, options: dict[str, Any] | None = None) -> None:
-        super().__init__(message)
-        self.options = options or {}
+    def __init__(self, cause: str, remedy: str = "", options: dict[str, Any] | None = None) -> None:
+        super().__init__(f"{cause} {remedy}".strip())
+        self.cause, self.options = cause, options or {}
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_seqlayers.convert.errors import GraphImportError, OptionsNeededError, naming
+from keras_seqlayers.convert.errors import OptionsNeededError, naming
 from keras_seqlayers.convert.graph import Graph, Node, Ref
 from keras_seqlayers.convert.importer import unsupported_nodes
 from keras_seqlayers.convert.prepare.pipeline import Options, prepare
@@ -27,6 +27,7 @@ class Inspection:
     outputs: list[dict[str, Any]] = field(default_factory=list)
     lstms: list[dict[str, Any]] = field(default_factory=list)
     unsupported: list[dict[str, Any]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # why `options` has more than was given
     problems: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -43,15 +44,16 @@ def inspect_model(path: str, options: dict[str, Any]) -> Inspection:
             is_stuck = advised == found.options or has_gaps(advised)
             found.options = advised
             if is_stuck:
-                found.problems.append(str(error))
+                found.problems.append(error.cause if has_gaps(advised) else str(error))
                 break
+            found.notes.append(error.cause)
         if graph is not None:
             _describe(graph, found, is_prepared=error is None)
     return found
 
 
-def with_advice(options: dict[str, Any], error: GraphImportError) -> dict[str, Any]:
-    advice = dict(error.options) if isinstance(error, OptionsNeededError) else {}
+def with_advice(options: dict[str, Any], error: OptionsNeededError) -> dict[str, Any]:
+    advice = dict(error.options)
     if "constants" in advice:
         advice["constants"] = (options.get("constants") or {}) | advice["constants"]
         if listed := options.get("inputs"):  # a scalar cannot stay among them
@@ -67,7 +69,7 @@ def has_gaps(options: dict[str, Any]) -> bool:
     return any(... in value.values() for value in options.values() if isinstance(value, dict))
 
 
-def _attempt(path: str, found: Inspection) -> tuple[Graph | None, GraphImportError | None]:
+def _attempt(path: str, found: Inspection) -> tuple[Graph | None, OptionsNeededError | None]:
     """The graph as far as it could be prepared, and what stopped that."""
     options = dict(found.options)
     try:
@@ -107,8 +109,8 @@ def _lstms(graph: Graph, outer: dict[Ref, Node]) -> Iterator[tuple[str, dict[str
             yield from _lstms(function, {inner: source(ref) for inner, ref in given.items()})
         if node.op in LSTM_OPS:
             kernel, attrs = source(node.inputs[-5]), node.attrs
-            shape = np.shape(kernel.attrs["value"]) if kernel.op == "Const" else ()
-            units = shape[1] // 4 if len(shape) == 2 else None
+            value = kernel.attrs["value"] if kernel.op == "Const" else 0
+            units = np.size(value, 1) // 4 if np.ndim(value) == 2 else None
             yield (
                 kernel.name if node.op == "LSTMBlockCell" else node.name,
                 {

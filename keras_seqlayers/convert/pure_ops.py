@@ -6,7 +6,8 @@ def _names(text: str) -> frozenset[str]:
 
 
 PURE_OPS = _names("""
-    Const Placeholder Identity IdentityN NoOp Snapshot StopGradient PreventGradient EnsureShape
+    Const Placeholder PlaceholderWithDefault Identity IdentityN NoOp Snapshot StopGradient
+    PreventGradient EnsureShape
     BlockLSTM BlockLSTMV2 LSTMBlockCell GRUBlockCell
 
     Abs Acos Acosh Asin Asinh Atan Atanh Cast Ceil Cos Cosh Elu Erf Erfc Exp Expm1 Floor Inv
@@ -18,17 +19,19 @@ PURE_OPS = _names("""
     RealDiv Select SelectV2 SquaredDifference Sub TruncateDiv TruncateMod Xdivy Xlogy
 
     All Any ArgMax ArgMin Cumprod Cumsum EuclideanNorm L2Loss Max Mean Min Prod Sum TopKV2
-    BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum MatMul
+    BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum MatMul SoftmaxCrossEntropyWithLogits
+    SparseSoftmaxCrossEntropyWithLogits
 
     AvgPool AvgPool3D BatchNormWithGlobalNormalization Conv2D Conv2DBackpropInput Conv3D
     DepthwiseConv2dNative FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 LRN MaxPool MaxPool3D
-    MaxPoolV2 ResizeBilinear ResizeNearestNeighbor
+    MaxPoolV2 ExtractImagePatches ResizeBilinear ResizeNearestNeighbor
 
     BatchToSpaceND BroadcastArgs BroadcastTo Concat ConcatV2 DepthToSpace DynamicPartition
     DynamicStitch ExpandDims Fill Gather GatherNd GatherV2 InvertPermutation ListDiff MatrixBandPart
     MirrorPad OneHot OnesLike Pack Pad PadV2 ParallelDynamicStitch Range Rank Reshape Reverse
     ReverseSequence ReverseV2 Roll Shape ShapeN Size Slice SpaceToBatchND SpaceToDepth Split SplitV
-    Squeeze StridedSlice Tile Transpose Unique Unpack Where ZerosLike
+    Squeeze StridedSlice Tile Transpose Unique Unpack Where ZerosLike LinSpace
+    MatrixDiag MatrixDiagV2 MatrixDiagV3 MatrixDiagPart MatrixDiagPartV2 MatrixDiagPartV3
 
     Enter Exit LoopCond Merge NextIteration Switch If StatelessIf While StatelessWhile
 

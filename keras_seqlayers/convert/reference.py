@@ -50,7 +50,8 @@ class Reference:
 
 def _clear_unset_steps(graph: Graph) -> dict[Ref, Ref]:
     """The op leaves its gates uninitialised past `seq_len_max`. Imported models give zeros."""
-    consumers, cleared = graph.consumers(), {}
+    consumers = graph.consumers()
+    cleared: dict[Ref, Ref] = {}
     for lstm in [node for node in graph.nodes.values() if node.op in ("BlockLSTM", "BlockLSTMV2")]:
         cleared |= _cleared_gates(graph, lstm)
         for node in consumers[lstm.name]:

@@ -23,6 +23,7 @@ _TAKES_LENGTHS = (
     *("Less", "LessEqual", "Greater", "GreaterEqual", "While", "StatelessWhile"),
 )
 _SMALL_INTEGERS = 4
+_LARGEST_SIZE = 512
 
 
 @dataclass
@@ -48,22 +49,26 @@ def guess_inputs(
     fixed = [spec.shape[int(swap)] for spec, swap in zip(inputs, time_major, strict=True)]
     batch = next(filter(None, fixed), sizes[0])
     by_axis = [(batch, *(size * scale for size in sizes[1:])) for scale in (1, 4)]
-    by_axis += [tuple(sizes), (sizes[1],), (1, 16 * sizes[1], sizes[2])]
+    by_axis += [tuple(sizes), (sizes[1],), (1, 16 * sizes[1], sizes[-1])]
+    # A graph may fix a size that its placeholders leave open: in a weight, a state or a reshape.
+    named = _sizes_in(graph)
+    built_in = [(batch, t, width) for width in _widths_in(graph) for t in (sizes[1], width)]
+    built_in += [(b, t, sizes[-1]) for t in (sizes[1], *named) for b in (batch, *named)]
+    attempts = itertools.chain(
+        itertools.product([0], by_axis + built_in, layouts, (False, True)),
+        itertools.product([*range(1, 9), 0.5, 0.75, 0.875, 1.0], by_axis, layouts, (False, True)),
+    )
     rng, seen = np.random.default_rng(0), set()
-    for shorter in (0, *range(1, 9), 0.5, 0.75, 0.875, 1.0):
-        for axes, layout, is_positive in itertools.product(by_axis, layouts, (False, True)):
-            shapes = [
-                _fill(spec.shape, axes, swap) for spec, swap in zip(inputs, layout, strict=True)
-            ]
-            steps = [
-                _shortened(_steps(len(spec.shape), inputs, shapes, layout), shorter)
-                * spec.is_length
-                for spec in inputs
-            ]
-            if (key := (*shapes, *steps, is_positive)) not in seen:
-                seen.add(key)
-                cases = zip(inputs, shapes, steps, strict=True)
-                yield [_draw(rng, *case, is_positive) for case in cases]
+    for shorter, axes, layout, is_positive in attempts:
+        shapes = [_fill(spec.shape, axes, swap) for spec, swap in zip(inputs, layout, strict=True)]
+        steps = [
+            _shortened(_steps(len(spec.shape), inputs, shapes, layout), shorter) * spec.is_length
+            for spec in inputs
+        ]
+        if (key := (*shapes, *steps, is_positive)) not in seen:
+            seen.add(key)
+            cases = zip(inputs, shapes, steps, strict=True)
+            yield [_draw(rng, *case, is_positive) for case in cases]
 
 
 def given_inputs(graph: Graph, data: Mapping[str, Any] | Sequence[Any]) -> list[np.ndarray]:
@@ -74,7 +79,8 @@ def given_inputs(graph: Graph, data: Mapping[str, Any] | Sequence[Any]) -> list[
         data = {f"arr_{index}": array for index, array in enumerate(listed)}
     arrays = []
     for index, (ref, label) in enumerate(zip(graph.inputs, labels, strict=True)):
-        keys = [key for key in (label, label.removesuffix(":0"), f"arr_{index}") if key in data]
+        names = (label, label.removesuffix(":0"), str(ref), f"arr_{index}")
+        keys = [key for key in names if key in data]
         if not keys:
             raise GraphImportError(
                 f"The data needs an array for each of {labels}. It has {list(data)}."
@@ -89,6 +95,27 @@ def given_inputs(graph: Graph, data: Mapping[str, Any] | Sequence[Any]) -> list[
             )
         arrays.append(array.astype(dtype))
     return arrays
+
+
+def _sizes_in(graph: Graph) -> list[int]:
+    """Numbers in the graph that could be the size of a batch or a sequence, the likeliest first."""
+    constants = (node for node in graph.nodes.values() if node.op == "Const")
+    found = []
+    for node in constants:
+        value = node.attrs["value"]
+        if value.dtype.kind == "i" and value.size <= 5:
+            found += value.ravel()[:2].tolist()
+        elif value.ndim > 1 and not any(value.strides):  # a zero state
+            found.append(len(value))
+    return sorted({n for n in found if 1 < n <= _LARGEST_SIZE}, key=lambda n: (n < 5, n))[:8]
+
+
+def _widths_in(graph: Graph) -> list[int]:
+    """The numbers of features that the first weights take, as a dense layer's or an LSTM's."""
+    constants = (node for node in graph.upstream(graph.outputs) if node.op == "Const")
+    shapes = (node.attrs["value"].shape for node in constants if node.attrs["value"].ndim > 1)
+    widths = (n for *_, rows, columns in shapes for n in (rows, rows - columns // 4) if n > 0)
+    return list(dict.fromkeys(widths))[:8]
 
 
 def _describe(graph: Graph, consumers: Mapping[str, list[Node]], ref: Ref) -> _Input:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import tensorflow as tf
 
 from keras_seqlayers.convert.encode import Encoded
-from keras_seqlayers.convert.graph import Graph, Node, Ref, Shape, placeholder_node
+from keras_seqlayers.convert.graph import Graph, Node, Ref, Shape, identity_node, placeholder_node
 from keras_seqlayers.convert.pure_ops import PURE_OPS, SHAPE_ONLY_OPS
 
 _ALLOWED = PURE_OPS | SHAPE_ONLY_OPS
@@ -16,7 +16,7 @@ _DECLARING_OPS = ("Placeholder", "PlaceholderWithDefault", "Variable", "Variable
 def recorded_shape(graph: Graph, ref: Ref) -> Shape:
     """What a node says about its own output."""
     node = graph.nodes[ref.node]
-    shape = node.shapes[ref.port] if node.shapes else None
+    shape = node.shapes[ref.port] if node.shapes and node.op != "VarHandleOp" else None
     if shape is not None:
         return shape
     if node.op.startswith("QueueDequeue") and node.inputs:
@@ -55,6 +55,15 @@ def infer_shapes(graph: Graph, refs: Sequence[Ref]) -> list[Shape]:
     ]
 
 
+def shapes_agree(graph: Graph) -> bool:
+    """Whether TensorFlow finds no contradiction between the inputs' shapes and the ops."""
+    try:
+        Encoded(_safe_part(graph, graph.outputs)[0], _ALLOWED).load()
+    except (ValueError, tf.errors.OpError):
+        return False
+    return True
+
+
 def _safe_part(graph: Graph, refs: Sequence[Ref]) -> tuple[Graph, dict[Ref, Ref]]:
     """What leads to `refs`, with stand-ins for ops that shape inference might otherwise run."""
     safe, stand_ins = Graph(), {}
@@ -73,6 +82,14 @@ def _safe_part(graph: Graph, refs: Sequence[Ref]) -> tuple[Graph, dict[Ref, Ref]
 
 def _shape_twin(graph: Graph, node: Node) -> Node:
     """A harmless node whose outputs have the same shapes."""
+    if node.op == "Exit" and node.shapes:
+        return placeholder_node(node.name, node.dtypes[0], node.shapes[0])
+    # TensorFlow gives up on the variables of a loop. They keep the shape that they enter with.
+    if node.op == "Enter":
+        return identity_node(node.name, node.inputs[0], node.dtypes[0])
+    if node.op == "Merge":
+        first = [ref for ref in node.inputs if graph.nodes[ref.node].op != "NextIteration"]
+        return replace(node, inputs=first, attrs=node.attrs | {"N": len(first)}, controls=[])
     if node.op in ("LookupTableFind", "LookupTableFindV2"):
         attrs = {"SrcT": graph.dtype(node.inputs[1]), "DstT": node.dtypes[0]}
         return Node(node.name, "Cast", node.inputs[1:2], attrs, node.dtypes)
@@ -90,6 +107,6 @@ def _shape_twin(graph: Graph, node: Node) -> Node:
 
 def _is_safe(node: Node) -> bool:
     if node.op == "Const":
-        return node.attrs["value"] is not None
+        return node.attrs["value"] is not None and not node.dtypes[0].startswith("q")
     inner = (n for f in node.functions() for scope in f.scopes() for n in scope.nodes.values())
     return all(n.op in _ALLOWED or n.op == "Dropout" for n in (node, *inner))

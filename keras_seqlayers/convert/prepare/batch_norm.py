@@ -9,13 +9,13 @@ from keras_seqlayers.convert.graph import Graph, Node, Ref, Shape, const_node, i
 from keras_seqlayers.convert.prepare.tracing import (
     ADD_OPS,
     CARRIERS,
+    FUSED_NORM_OPS,
     VARIABLE_OPS,
     Constants,
     both_ways,
 )
 from keras_seqlayers.convert.shapes import infer_shapes
 
-_FUSED_OPS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 _READS = (*CARRIERS, "ReadVariableOp")
 _VIEWS = ("Identity", "Reshape")
 _DEFAULT_MOMENTUM = 0.99  # Keras's, for a frozen graph, which has lost its updates
@@ -50,7 +50,7 @@ def use_moving_statistics(graph: Graph) -> None:
     updates = {update.statistic: update for update in _updates(graph)}
     constants = Constants(graph)
     for node in list(graph.nodes.values()) if updates else ():
-        if node.op in _FUSED_OPS and node.attrs["is_training"]:
+        if node.op in FUSED_NORM_OPS and node.attrs["is_training"]:
             statistics = [Ref(node.name, 1), Ref(node.name, 2)]
         elif norm := _written_out(constants, node):
             statistics = [_averaged(graph, ref, updates) for ref in (norm.mean, norm.variance)]
@@ -66,7 +66,7 @@ def use_moving_statistics(graph: Graph) -> None:
                 read.op, read.attrs = "ReadVariableOp", {"dtype": dtype}
             value = graph.add(read)
             graph.nodes[write.name] = identity_node(write.name, value, dtype)
-            if node.op in _FUSED_OPS:
+            if node.op in FUSED_NORM_OPS:
                 node.inputs[3 + index], node.attrs["is_training"] = value, False
             else:
                 graph.nodes[ref.node] = identity_node(ref.node, value, dtype)
@@ -123,7 +123,7 @@ def _moving_average(constants: Constants, write: Node, variable: Ref) -> tuple[R
             gap = graph.producer(term)
             if gap.op == "Sub" and graph.origin(gap.inputs[0], _READS) == variable:
                 return gap.inputs[1], 1 - decay
-    elif node.op in _FUSED_OPS:
+    elif node.op in FUSED_NORM_OPS:
         return value, 1 - node.attrs.get("exponential_avg_factor", 1.0)
     elif node.op in ADD_OPS:
         for old, new in both_ways(node):
@@ -137,7 +137,7 @@ def _statistic(graph: Graph, ref: Ref) -> Ref:
     """Looks past the factor with which Keras undoes the fused op's Bessel correction."""
     ref = graph.origin(ref, CARRIERS)
     node = graph.nodes[ref.node]
-    if node.op == "Mul" and graph.producer(node.inputs[0]).op in _FUSED_OPS:
+    if node.op == "Mul" and graph.producer(node.inputs[0]).op in FUSED_NORM_OPS:
         return graph.origin(node.inputs[0])
     return ref
 
@@ -149,7 +149,7 @@ def _averaged(graph: Graph, ref: Ref, updates: Mapping[Ref, _Update]) -> Ref:
 
 
 def _fused(node: Node, used: set[Ref]) -> _Norm | None:
-    if node.op not in _FUSED_OPS or node.attrs["is_training"]:
+    if node.op not in FUSED_NORM_OPS or node.attrs["is_training"]:
         return None
     if any(Ref(node.name, port) in used for port in range(1, len(node.dtypes))):
         return None

@@ -17,8 +17,9 @@ from keras_seqlayers.convert.graph import (
     placeholder_node,
     shape_fits,
 )
-from keras_seqlayers.convert.prepare.tracing import FEED_OPS, VARIABLE_OPS
+from keras_seqlayers.convert.prepare.tracing import FEED_OPS, VARIABLE_OPS, Constants
 from keras_seqlayers.convert.readers.tensors import numpy_dtype
+from keras_seqlayers.convert.readers.variables import StoredVariables
 from keras_seqlayers.convert.shapes import infer_shapes, recorded_shape
 
 
@@ -53,6 +54,15 @@ def has_default(graph: Graph, ref: Ref) -> bool:
     return node.op == "PlaceholderWithDefault" and not node.attrs["shape"]
 
 
+def flags_on_by_default(graph: Graph) -> list[Ref]:
+    return [
+        Ref(name)
+        for name, node in graph.nodes.items()
+        if has_default(graph, Ref(name)) and node.dtypes == ["bool"]
+        if Constants(graph).scalar(node.inputs[0])
+    ]
+
+
 def as_shape(graph: Graph, ref: Ref, sizes: Any) -> Shape:
     """Checks a shape that the user gives for an input."""
     if sizes is None:
@@ -67,8 +77,13 @@ def as_shape(graph: Graph, ref: Ref, sizes: Any) -> Shape:
     return tuple(sizes)
 
 
-def set_constants(graph: Graph, values: Mapping[Ref, Any]) -> None:
-    _replace(graph, {ref: const_node(ref.node, _cast(graph, ref, v)) for ref, v in values.items()})
+def set_constants(graph: Graph, values: Mapping[Ref, Any], stored: StoredVariables) -> None:
+    """A weight that is given another value stays a weight."""
+    nodes = {ref: const_node(ref.node, _cast(graph, ref, value)) for ref, value in values.items()}
+    for ref, node in nodes.items():
+        old = graph.nodes[ref.node]
+        node.trainable = stored.is_trainable(old) if old.op in VARIABLE_OPS else old.trainable
+    _replace(graph, nodes)
 
 
 def cut(graph: Graph, shapes: Mapping[Ref, Shape]) -> list[Ref]:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from keras_seqlayers.convert.graph import Graph, Node, Ref, identity_node
 from keras_seqlayers.convert.prepare.tracing import is_loop_merge
 
-_CHECKS = ("CheckNumerics", "CheckNumericsV2", "DebugIdentity", "DebugIdentityV2", "Print")
+CHECKS = ("CheckNumerics", "CheckNumericsV2", "DebugIdentity", "DebugIdentityV2", "Print")
 
 
 def drop_checks(graph: Graph) -> None:
     """Ops that hand on their first input after checking or printing it become Identity."""
     for scope in graph.scopes():
         for name, node in scope.nodes.items():
-            if node.op in _CHECKS:
+            if node.op in CHECKS:
                 value, dtype = node.inputs[0], node.dtypes[0]
                 scope.nodes[name] = identity_node(name, value, dtype, node.controls)
 
@@ -31,6 +31,17 @@ def drop_controls(graph: Graph) -> None:
             places[node.name] = _after(scope, node, place)
         scope.effects = None
         scope.prune()
+
+
+def outermost(graph: Graph) -> set[str]:
+    """The nodes whose outputs lie in no TensorFlow 1 loop or cond."""
+    places: dict[str, _Place] = {}
+    for node in graph.in_order():
+        refs = [ref for ref in (*node.inputs, *map(Ref, node.controls)) if ref.node in places]
+        places[node.name] = _after(
+            graph, node, _deepest([_place_of(graph, places, ref) for ref in refs])
+        )
+    return {n for n, place in places.items() if not place.depth and graph.nodes[n].op != "Switch"}
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,9 @@
 """Finds dropout by its arithmetic: x, times a random mask, divided by the chance of being kept."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from keras_seqlayers.convert.graph import Graph, Node, Ref, Shape
 from keras_seqlayers.convert.prepare.tracing import (
@@ -16,6 +18,7 @@ from keras_seqlayers.convert.shapes import infer_shapes
 
 _UNIFORM_OPS = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
 _DIVIDE_OPS = ("RealDiv", "Div")
+_MOST_RATES = 64  # in one placeholder
 
 
 class _Mask(NamedTuple):
@@ -36,20 +39,26 @@ def fold_dropout(graph: Graph) -> None:
             if (noise_shape := shapes.get((x, mask.noise.name), None)) != ():
                 attrs = {"rate": round(1 - mask.keep, 6), "noise_shape": noise_shape}
                 node.op, node.inputs, node.attrs = "Dropout", [x], attrs
+        used = {ref for node in scope.nodes.values() for ref in node.inputs}.union(scope.outputs)
         for node in nodes:
-            _absorb_switch(constants, node)
+            if Ref(node.name, 1) not in used:  # a Merge's index says which side ran
+                _absorb_switch(constants, node)
 
 
-def value_without_dropout(graph: Graph, placeholder: Ref) -> float | None:
-    """1 for a keep probability, 0 for a rate, `None` for a scalar that is neither."""
+def value_without_dropout(graph: Graph, placeholder: Ref) -> Any:
+    """1 for a keep probability, 0 for a rate, a list for a vector of them, or else `None`."""
+    shape = graph.nodes[placeholder.node].attrs["shape"] or ()
+    if "float" not in graph.dtype(placeholder) or not all(shape) or sum(shape) > _MOST_RATES:
+        return None
 
-    def masks_off(given: dict[Ref, float]) -> int:
+    def masks_off(given: dict[Ref, Any]) -> int:
         scopes = Constants(graph, given).scopes()
         masks = (_mask(c, Ref(name)) for c in scopes for name in c.graph.nodes)
         return sum(mask is not None and mask.keep == 1 for mask in masks)
 
     baseline = masks_off({})
-    return next((value for value in (1.0, 0.0) if masks_off({placeholder: value}) > baseline), None)
+    values = (np.full(shape, value).tolist() for value in (1.0, 0.0))
+    return next((value for value in values if masks_off({placeholder: value}) > baseline), None)
 
 
 def _match(constants: Constants, node: Node) -> tuple[Ref, _Mask] | None:
@@ -186,13 +195,6 @@ def _absorb_switch(constants: Constants, node: Node) -> None:
     for plain, other in (sides, sides[::-1]):
         dropout = graph.nodes[outside(other).node]
         if dropout.op == "Dropout" and outside(dropout.inputs[0]) == outside(plain):
-            if node.op == "Merge" and _index_is_used(graph, node):
-                return
             node.op, node.inputs, node.attrs = "Dropout", [outside(plain)], dict(dropout.attrs)
             node.dtypes, node.shapes = node.dtypes[:1], node.shapes[:1]
             return
-
-
-def _index_is_used(graph: Graph, merge: Node) -> bool:
-    index = Ref(merge.name, 1)
-    return index in graph.outputs or any(index in node.inputs for node in graph.nodes.values())

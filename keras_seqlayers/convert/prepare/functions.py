@@ -1,5 +1,6 @@
 """Replaces function calls by their bodies, and TensorFlow 2 conds on flags by Switch and Merge."""
 
+import re
 from dataclasses import replace
 
 from keras_seqlayers.convert.errors import GraphImportError
@@ -7,6 +8,7 @@ from keras_seqlayers.convert.graph import Graph, Node, Ref, identity_node
 from keras_seqlayers.convert.prepare.tracing import IF_OPS, WHILE_OPS, Constants, is_flag
 
 _CALL_OPS = ("PartitionedCall", "StatefulPartitionedCall")
+_UNNAMED_CALL = re.compile(r"(Stateful)?PartitionedCall(_\d+)?/$")  # adds nothing to a name
 
 
 def inline_calls(graph: Graph) -> None:
@@ -59,7 +61,8 @@ def _copy_body(graph: Graph, call: Node) -> tuple[list[Ref], list[str]]:
     """Adds a call's body to the graph. Returns its results, and what else must run."""
     body = call.attrs["f"]
     arguments = {inner.node: outer for inner, outer in zip(body.inputs, call.inputs, strict=True)}
-    copies = {name: replace(node, name=f"{call.name}/{name}") for name, node in body.nodes.items()}
+    scope = _UNNAMED_CALL.sub("", f"{call.name}/")
+    copies = {name: replace(node, name=scope + name) for name, node in body.nodes.items()}
     for name, outer in arguments.items():
         copies[name] = identity_node(copies[name].name, outer, body.dtype(Ref(name)))
     names = {name: graph.add(copy).node for name, copy in copies.items()}

@@ -1,10 +1,12 @@
-"""Guesses the outputs of a graph that has no signature."""
+"""Guesses the outputs of a graph that has no signature. Names are good enough for a guess."""
 
 import re
 
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.graph import Graph, Node, Ref
+from keras_seqlayers.convert.prepare.controls import outermost
 from keras_seqlayers.convert.prepare.tracing import (
+    DECODER_OPS,
     LSTM_OPS,
     RECURRENT_OPS,
     VARIABLE_OPS,
@@ -13,82 +15,128 @@ from keras_seqlayers.convert.prepare.tracing import (
 
 _WEIGHTED_OPS = ("MatMul", "BatchMatMul", "Conv", "Einsum", *RECURRENT_OPS)
 _SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
+_LOSS_OPS = re.compile(r"CrossEntropy|^CTCLoss")
 _TRAINING_OPS = re.compile(
-    r"Assign|Apply|Summary|CrossEntropy|Loss$|^(Assert|Save|Stack|PrintV2|Write)|^(Resource)?Scatter"
+    r"Assign|Apply|Summary|CrossEntropy|Loss|^(Assert|Save|Stack|PrintV2|Write)|^(Resource)?Scatter"
     r"(?!Nd$)"
 )
-# The scope that TensorFlow gives to gradients. A name is good enough for a guess.
+# With these a loss or a metric starts, before it meets the labels.
+_SCORING_OPS = ("ArgMax", "TopKV2", "Round", "Greater", "GreaterEqual", "Log", "Minimum")
 _GRADIENTS = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/")
+_MOST_ENDS = 256
 
 
-def guess_outputs(graph: Graph) -> list[Ref]:
+def guess_outputs(graph: Graph, is_frozen: bool) -> list[Ref]:
     """The last tensors that the data reaches, leaving out whatever needs labels or gradients."""
     search = _Search(graph)
-    ends = search.ends_of_frozen() if search.is_frozen else search.predictions()
+    ends = search.ends_of_frozen() if is_frozen else search.predictions()
     if not ends:
         raise GraphImportError("No tensor looks like an output. Name them with `outputs`.")
-    return list(dict.fromkeys(Ref(node.name, 6 if node.op in LSTM_OPS else 0) for node in ends))
+    return list(dict.fromkeys(Ref(node.name, port) for node in ends for port in _ports(node)))
+
+
+def _ports(node: Node) -> list[int]:
+    return [6] if node.op in LSTM_OPS else [0, 1] if node.op == "TopKV2" else [0]
 
 
 class _Search:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.consumers = graph, graph.consumers()
+        self.graph, self.consumers, self.outermost = graph, graph.consumers(), outermost(graph)
         nodes = graph.nodes.values()
         training = [
-            n.name for n in nodes if _GRADIENTS.search(n.name) or _TRAINING_OPS.search(n.op)
+            n.name
+            for n in nodes
+            if _GRADIENTS.search(n.name) or _TRAINING_OPS.search(n.op) or n.op in DECODER_OPS
         ]
         self.forward = graph.nodes.keys() - downstream(self.consumers, training)
-        self.is_frozen = any(node.trainable for node in nodes) or not any(
-            node.op in VARIABLE_OPS for node in nodes
-        )
-        self.data = [n.name for n in nodes if n.op == "Placeholder" and n.attrs["shape"] != ()]
+        self.data = {n.name for n in nodes if n.op == "Placeholder" and n.attrs["shape"] != ()}
 
     def ends_of_frozen(self) -> list[Node]:
         """Freezing keeps only what was asked for, so every loose end is meant."""
         ends = self._ends()
-        return [node for node in ends if not self.consumers[node.name]] or ends
+        loose = [node for node in ends if not self.consumers[node.name]]
+        # Except that TensorFlow 2 keeps every variable of a loop, its counter included.
+        exits = [node for node in self.graph.nodes.values() if node.op == "Exit"]
+        if any("float" not in n.dtypes[0] and not self.consumers[n.name] for n in exits):
+            loose = [node for node in loose if node.op != "Exit"]
+        return loose or ends
 
     def predictions(self) -> list[Node]:
         """Of a whole graph's loose ends, those behind the most weights, or given a name."""
-        weighted = [
-            Ref(n) for n in self.forward if self.graph.nodes[n].op.startswith(_WEIGHTED_OPS)
-        ]
-        features = {node.name for node in self.graph.upstream(weighted)}
-        self.forward -= downstream(self.consumers, set(self.data) - features if weighted else ())
-        ends = [n for n in self._ends() if n.op not in ("Exit", "Switch") or self.consumers[n.name]]
-        weights = {node.name: self._weights(node) for node in ends[:256]}
-        deepest = [n for n in ends[:256] if not any(weights[n.name] < w for w in weights.values())]
+        nodes = self.graph.nodes
+        weighted = [Ref(n) for n in self.forward if nodes[n].op.startswith(_WEIGHTED_OPS)]
+        labels = self.data - {n.name for n in self.graph.upstream(weighted)} if weighted else set()
+        losses = downstream(
+            self.consumers, labels | {n for n in nodes if _LOSS_OPS.search(nodes[n].op)}
+        )
+        self.forward -= losses
+        ends = [n for n in self._ends() if n.op != "Exit" or self.consumers[n.name]][:_MOST_ENDS]
+        weights = {node.name: self._sources(node)[0] for node in ends}
+        deepest = [n for n in ends if not any(weights[n.name] < w for w in weights.values())]
         loose = [node for node in deepest if not self.consumers[node.name]]
         named = [node for node in ends if node.op == "Identity" and not self.consumers[node.name]]
         if any(node in named for node in loose):
-            return named
-        return (loose or [self._before_loss(node) for node in deepest]) + named
+            return self._one_replica(named)
+        if not loose:
+            scopes = {name[:i] for name in losses for i, c in enumerate(name) if c == "/"}
+            scored = [self._before_loss(node, scopes) for node in deepest]
+            earlier = self.graph.upstream(ref for node in scored for ref in node.inputs)
+            hidden = {node.name for node in earlier}
+            loose = [node for node in scored if node.name not in hidden]
+        return self._one_replica(loose + named)
 
     def _ends(self) -> list[Node]:
         """The last forward nodes with values from a recurrence or, if there is none, the data."""
-        nodes = [node for node in self.graph.nodes.values() if node.name in self.forward]
-        starts = [node.name for node in nodes if node.op in RECURRENT_OPS] or self.data
-        self.reached = downstream(self.consumers, starts, _SHAPE_OPS) & self.forward
+        wanted = self.forward
         if self.graph.inputs:  # what lies before a cut is left dangling, and is no output
-            self.reached &= downstream(self.consumers, (ref.node for ref in self.graph.inputs))
+            wanted = wanted & downstream(self.consumers, (ref.node for ref in self.graph.inputs))
+        nodes = [node for node in self.graph.nodes.values() if node.name in wanted]
+        starts = {node.name for node in nodes if node.op in RECURRENT_OPS} or self.data
+        self.reached = downstream(self.consumers, starts, _SHAPE_OPS) & wanted
         return [
             node
             for node in nodes
-            if node.name in self.reached and node.dtypes and node.op != "Placeholder"
+            if node.name in self.reached and node.name in self.outermost
+            if node.dtypes and node.op != "Placeholder"
             if not any(consumer.name in self.reached for consumer in self.consumers[node.name])
         ]
 
-    def _weights(self, node: Node) -> set[str]:
-        return {n.name for n in self.graph.upstream([Ref(node.name)]) if n.op in VARIABLE_OPS}
+    def _sources(self, node: Node) -> tuple[set[str], set[str]]:
+        """The variables and the data that a node is computed from."""
+        earlier = self.graph.upstream([Ref(node.name)])
+        data = (n.name for n in earlier if n.name in self.data and n.attrs["shape"])
+        return {n.name for n in earlier if n.op in VARIABLE_OPS}, set(data)
 
-    def _before_loss(self, node: Node) -> Node:
-        """Steps back out of the loss's own scope, where it reshapes or rescales the logits."""
-        names = [consumer.name for consumer in self.consumers[node.name]]
-        scopes = {*names, *(name.rpartition("/")[0] for name in names)} - {""}
-        last_ops = ("Identity", "BiasAdd", "Merge", *_WEIGHTED_OPS)
-        while node.name.rpartition("/")[0] in scopes and not node.op.startswith(last_ops):
-            earlier = [ref.node for ref in node.inputs if ref.node in self.reached]
+    def _one_replica(self, ends: list[Node]) -> list[Node]:
+        """Towers, and the copies made for validation, apply the same weights to other data."""
+        sources = [self._sources(node) for node in ends]
+        return [
+            node
+            for index, (node, (weights, data)) in enumerate(zip(ends, sources, strict=True))
+            if not any(w == weights and data and data.isdisjoint(d) for w, d in sources[:index])
+        ]
+
+    def _before_loss(self, end: Node, loss_scopes: set[str]) -> Node:
+        """The last tensor on the way from the last layer to `end` that is still the model's."""
+        path, node = {end.name: end}, end
+        while not (node.op.startswith(_WEIGHTED_OPS) and node.name in self.outermost):
+            earlier = [r.node for r in node.inputs if r.node in self.reached and r.node not in path]
             if not earlier:
                 break
-            node = self.graph.nodes[earlier[0]]
-        return node
+            node = path[earlier[0]] = self.graph.nodes[earlier[0]]
+        layer, *later = reversed(path.values())
+        found = layer
+        for node in later:
+            scope = node.name.rpartition("/")[0]
+            in_loss = scope in loss_scopes and not layer.name.startswith(f"{scope}/")
+            feeds_crf = any(map(self._starts_crf, self.consumers[found.name]))
+            if in_loss or feeds_crf or node.op in _SCORING_OPS:
+                break
+            found = node if node.name in self.outermost else found
+        return found
+
+    def _starts_crf(self, node: Node) -> bool:
+        """A CRF's loss opens with a cond on the number of steps."""
+        return node.op == "Switch" and any(
+            earlier.op == "Shape" for earlier in self.graph.upstream(node.inputs[1:])
+        )

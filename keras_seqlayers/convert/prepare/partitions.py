@@ -35,8 +35,9 @@ def join_partitions(graph: Graph) -> None:
             np.array_equal(use.value, uses[0].value, equal_nan=True) for use in uses[1:]
         ):
             name = _shared_scope(parts) or parts[0]
-            # The concatenation usually bears the variable's name, and can hand it on.
-            if any(use.node.name == name and use.ids is None for use in uses):
+            # The concatenation, or an Identity of it, bears the variable's name, and hands it on.
+            bearer = graph.origin(Ref(name)).node if name in graph.nodes else None
+            if any(use.node.name == bearer and use.ids is None for use in uses):
                 del graph.nodes[name]
             whole = graph.add(const_node(name, uses[0].value, graph.nodes[parts[0]].trainable))
             for use in uses:

@@ -15,6 +15,8 @@ from keras_seqlayers.convert.prepare import (
     functions,
     outputs,
     partitions,
+    quantised,
+    ranks,
     refusals,
     variables,
 )
@@ -43,9 +45,11 @@ def prepare(source: Source, options: Options) -> Prepared:
     """Rewrites `source.graph` into one that only predicts."""
     graph = source.graph
     functions.inline_calls(graph)
+    quantised.dequantise_weights(graph)
     variables.mark_frozen_variables(graph)
     stored = StoredVariables(source)
-    listed = _set_boundary(source, options)
+    flags = boundary.flags_on_by_default(graph)
+    listed = _set_boundary(source, options, stored)
 
     controls.drop_checks(graph)
     variables.freeze_unwritten(graph, stored)
@@ -58,15 +62,24 @@ def prepare(source: Source, options: Options) -> Prepared:
     batch_norm.use_moving_statistics(graph)
 
     declared, graph.inputs = graph.inputs, []
-    variables.expose_state(graph, stored)
+    try:
+        variables.expose_state(graph, stored)
+    except GraphImportError:
+        _refuse_scalars(graph)  # a write may only seem to be state, for want of a training flag
+        raise
     state, graph.inputs = graph.inputs, listed or []
+    refusals.refuse_oversized(graph, state)
     controls.drop_controls(graph)
     placeholders = [Ref(name) for name, node in graph.nodes.items() if node.op == "Placeholder"]
     in_order = dict.fromkeys(
         [*declared, *(ref for ref in placeholders if ref not in state), *state]
     )
     graph.inputs = [ref for ref in in_order if ref.node in graph.nodes]
-    _refuse_leftovers(graph, listed and listed + state)
+    refusals.refuse_unportable(graph)
+    _refuse_scalars(graph)
+    refusals.refuse_training_mode(graph, flags)
+    ranks.infer_ranks(graph)
+    refusals.refuse_bad_inputs(graph, listed and listed + state)
 
     unfolded = graph.copy()
     partitions.join_partitions(graph)
@@ -74,7 +87,7 @@ def prepare(source: Source, options: Options) -> Prepared:
     return Prepared(graph, unfolded)
 
 
-def _set_boundary(source: Source, options: Options) -> list[Ref] | None:
+def _set_boundary(source: Source, options: Options, stored: StoredVariables) -> list[Ref] | None:
     """Sets the graph's outputs and its declared inputs. Returns the inputs that the user listed."""
     graph = source.graph
     takes, gives = choose_signature(source, options.signature, needed=options.outputs is None)
@@ -82,6 +95,7 @@ def _set_boundary(source: Source, options: Options) -> list[Ref] | None:
     if not isinstance(constants, Mapping):
         raise GraphImportError(f"`constants` maps names to values. Received: {constants!r}")
     fixed = boundary.find_tensors(graph, "constants", constants, takes)
+    shapes: dict[Ref, Shape]
     if options.inputs is None:
         declared = boundary.find_tensors(graph, "signature", takes.values(), {})
         shapes = {
@@ -91,16 +105,21 @@ def _set_boundary(source: Source, options: Options) -> list[Ref] | None:
         shapes = _listed_inputs(graph, options.inputs, takes, fixed)
     wanted = gives.values() if options.outputs is None else options.outputs
     graph.outputs = boundary.find_tensors(
-        graph, "outputs", wanted, {} if options.outputs is None else gives
+        graph, "outputs", wanted, {} if options.outputs is None else takes | gives
     )
     if options.outputs is not None and not graph.outputs:
         raise GraphImportError("`outputs` is empty. Leave it out to have them found.")
 
+    # A signature's keys say more than its tensors' names, such as "StatefulPartitionedCall:1".
+    named = [*gives.items(), *takes.items()]
+    refs = boundary.find_tensors(graph, "signature", [name for _, name in named], {})
+    graph.labels |= {ref: key for ref, (key, _) in zip(refs, named, strict=True)}
+
     refusals.refuse_oversized(graph, list(shapes))  # shape inference may build constants
     graph.inputs = boundary.cut(graph, shapes)
-    boundary.set_constants(graph, dict(zip(fixed, constants.values(), strict=True)))
+    boundary.set_constants(graph, dict(zip(fixed, constants.values(), strict=True)), stored)
     boundary.cut_at_feeds(graph)
-    graph.outputs = graph.outputs or outputs.guess_outputs(graph)
+    graph.outputs = graph.outputs or outputs.guess_outputs(graph, source.checkpoint is None)
     refusals.refuse_oversized(graph, graph.outputs)
     return None if options.inputs is None else graph.inputs
 
@@ -120,10 +139,12 @@ def _listed_inputs(
     }
 
 
-def _refuse_leftovers(graph: Graph, listed: list[Ref] | None) -> None:
-    refusals.refuse_text(graph)
-    rankless = [ref for ref in graph.inputs if not graph.nodes[ref.node].attrs["shape"]]
-    refusals.refuse_scalars(
-        graph, {r: dropout.value_without_dropout(graph, r) for r in rankless[:64]}
-    )
-    refusals.refuse_bad_inputs(graph, listed)
+def _refuse_scalars(graph: Graph) -> None:
+    needed = {node.name for node in graph.upstream(graph.outputs, controls=True)}
+    needed.update(ref.node for ref in graph.inputs)
+    small = [
+        Ref(name)
+        for name, node in graph.nodes.items()
+        if name in needed and node.op == "Placeholder" and len(node.attrs["shape"] or ()) < 2
+    ]
+    refusals.refuse_scalars(graph, {r: dropout.value_without_dropout(graph, r) for r in small[:64]})

@@ -8,11 +8,19 @@ from keras_seqlayers.convert import limits
 from keras_seqlayers.convert.errors import GraphImportError, OptionsNeededError
 from keras_seqlayers.convert.graph import Graph, Node, Ref
 from keras_seqlayers.convert.prepare.tracing import (
+    DECODER_OPS,
+    FUSED_NORM_OPS,
     LSTM_OPS,
     RECURRENT_OPS,
     SELECT_OPS,
     Constants,
     downstream,
+)
+
+# Steps before and after a model that only TensorFlow can take.
+_UNPORTABLE_OPS = (
+    *("AudioSpectrogram", "Mfcc", "PyFunc", "PyFuncStateless", "EagerPyFunc"),
+    *DECODER_OPS,
 )
 
 
@@ -34,6 +42,9 @@ def _unstored_shape(constants: Constants, node: Node) -> Any:
         case "Fill" | "RandomUniform" | "BroadcastTo" | "Tile":
             sizes = constants.value(node.inputs[node.op in ("BroadcastTo", "Tile")])
             return None if sizes is None or sizes.dtype.kind != "i" else sizes.ravel()
+        case "OneHot":
+            depth = constants.scalar(node.inputs[1])
+            return None if depth is None else [depth]
         case "Range":
             start, stop, step = map(constants.scalar, node.inputs)
             if start is not None and stop is not None and step:
@@ -41,24 +52,29 @@ def _unstored_shape(constants: Constants, node: Node) -> Any:
     return None
 
 
-def refuse_text(graph: Graph) -> None:
-    """Strings and lookup tables have no form that runs on every backend."""
-    foreign = {node.name for node in graph.nodes.values() if _handles_text(graph, node)}
-    if not foreign:
+def refuse_unportable(graph: Graph) -> None:
+    """Strings, lookup tables and the like have no form that runs on every backend."""
+    nodes = graph.nodes.values()
+    causes = [node for node in nodes if _handles_text(graph, node) or node.op in _UNPORTABLE_OPS]
+    if not causes:
         return
-    example = next(graph.nodes[name] for name in graph.nodes if name in foreign)
-    foreign |= {node.name for node in graph.nodes.values() if _picks_bucket(graph, node, foreign)}
+    foreign = {node.name for node in causes}
+    foreign |= downstream(graph.consumers(), (n.name for n in causes if n.op in DECODER_OPS))
+    foreign |= {node.name for node in nodes if _finishes(graph, node, foreign)}
     outputs = _portable_outputs(graph, foreign)
     options = {"inputs": _portable_inputs(graph, foreign, outputs), "outputs": outputs}
     labels = {argument: [graph.label(ref) for ref in refs] for argument, refs in options.items()}
+    example = f"{causes[0].name!r} ({causes[0].op})"
     problem = (
-        f"Strings and lookup tables, such as {example.name!r} ({example.op}), are not portable."
+        f"Strings and lookup tables, such as {example}, are not portable."
+        if _handles_text(graph, causes[0])
+        else f"{example} is not portable: only TensorFlow can run it."
     )
     if not all(labels.values()):
         raise GraphImportError(problem)
     raise OptionsNeededError(
-        f"{problem} Do that part in Python, and cut around it with inputs={labels['inputs']}, "
-        f"outputs={labels['outputs']}.",
+        f"{problem} The model has to leave that part to your own code.",
+        f"Cut around it with inputs={labels['inputs']}, outputs={labels['outputs']}.",
         labels,
     )
 
@@ -68,8 +84,10 @@ def _handles_text(graph: Graph, node: Node) -> bool:
     return "string" in dtypes or "LookupTable" in node.op or "HashTable" in node.op
 
 
-def _picks_bucket(graph: Graph, node: Node, foreign: set[str]) -> bool:
-    """`id if id != default else hash bucket`: the last step of a lookup with spare buckets."""
+def _finishes(graph: Graph, node: Node, foreign: set[str]) -> bool:
+    """Whether a node pads what was parsed, or is a lookup's `id if id != default else bucket`."""
+    if node.op == "SparseToDense":
+        return any(graph.origin(ref).node in foreign for ref in node.inputs)
     if node.op not in SELECT_OPS or (found := node.inputs[1]).node not in foreign:
         return False
     test = graph.nodes[node.inputs[0].node]
@@ -108,7 +126,7 @@ def _is_scalar(placeholder: Node) -> bool:
     return shape == () or (shape is None and placeholder.dtypes == ["bool"])
 
 
-def refuse_scalars(graph: Graph, off_values: dict[Ref, float | None]) -> None:
+def refuse_scalars(graph: Graph, off_values: dict[Ref, Any]) -> None:
     """A Keras input has a batch axis. `off_values` has what turns a scalar's dropout off."""
     values: dict[str, Any] = {}
     for ref, off in off_values.items():
@@ -118,8 +136,21 @@ def refuse_scalars(graph: Graph, off_values: dict[Ref, float | None]) -> None:
     if values:
         listed = str(values).replace(": Ellipsis", ": ...")
         raise OptionsNeededError(
-            f"No value is given for the scalar placeholder {' or '.join(map(repr, values))}. "
+            f"No value is given for the scalar placeholder {' or '.join(map(repr, values))}.",
             f"Pass constants={listed}.",
+            {"constants": values},
+        )
+
+
+def refuse_training_mode(graph: Graph, flags: list[Ref]) -> None:
+    """Freezing drops the updates by which a batch norm's moving statistics could be found."""
+    norms = [n for n in graph.nodes.values() if n.op in FUSED_NORM_OPS and n.attrs["is_training"]]
+    if norms and flags:
+        values = dict.fromkeys(map(graph.label, flags), False)
+        raise OptionsNeededError(
+            f"{norms[0].name!r} is in training mode, and {graph.label(flags[0])!r} is true by "
+            "default.",
+            f"Pass constants={values}.",
             {"constants": values},
         )
 
@@ -129,23 +160,23 @@ def refuse_bad_inputs(graph: Graph, listed: list[Ref] | None) -> None:
     if not labels:
         likely = _frozen_data(graph)
         raise OptionsNeededError(
-            "The outputs depend on no placeholder. Name the tensors to feed, as in "
-            f"inputs={likely or ['x:0']}.",
+            "The outputs depend on no placeholder.",
+            f"Name the tensors to feed, as in inputs={likely or ['x:0']}.",
             {"inputs": likely} if likely else {},
         )
     if missing := [graph.label(ref) for ref in graph.inputs if listed and ref not in listed]:
         raise OptionsNeededError(
-            f"The outputs also need {', '.join(map(repr, missing))}. Pass inputs={labels}, or "
-            "give values in `constants`.",
+            f"The outputs also need {', '.join(map(repr, missing))}.",
+            f"Pass inputs={labels}, or give values in `constants`.",
             {"inputs": labels},
         )
     shapeless = [graph.label(r) for r in graph.inputs if graph.nodes[r.node].attrs["shape"] is None]
     if shapeless:
         shapes = {label: ... if label in shapeless else None for label in labels}
         raise OptionsNeededError(
-            f"The rank of {', '.join(map(repr, shapeless))} is unknown. Give `inputs` as a dict "
-            f"from name to shape, as in {{{shapeless[0]!r}: (None, None, 40)}}, or for a scalar "
-            "give its value in `constants`.",
+            f"The rank of {', '.join(map(repr, shapeless))} is unknown.",
+            f"Give `inputs` as a dict from name to shape, as in {{{shapeless[0]!r}: (None, None, "
+            "40)}, or for a scalar give its value in `constants`.",
             {"inputs": shapes},
         )
     for node in graph.nodes.values():

@@ -15,6 +15,8 @@ IF_OPS = ("If", "StatelessIf")
 RECURRENT_OPS = (*LSTM_OPS, *WHILE_OPS, "Exit")
 # By the start of their names: the ops through which an input pipeline delivers a batch.
 FEED_OPS = ("IteratorGetNext", "MultiDeviceIteratorGetNext", "QueueDequeue")
+DECODER_OPS = ("CTCBeamSearchDecoder", "CTCGreedyDecoder")
+FUSED_NORM_OPS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 ADD_OPS = ("Add", "AddV2")
 SELECT_OPS = ("Select", "SelectV2")
 # The ops by which a tensor enters a cond or a loop unchanged.
@@ -44,6 +46,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "LogicalNot": np.logical_not,
     "Squeeze": np.squeeze,
     "Pack": lambda *values: np.stack(values),
+    "StridedSlice": lambda vector, index: vector[index.item()],
 }
 
 
@@ -133,6 +136,9 @@ class Constants:
     def _operands(self, node: Node) -> list[Ref]:
         if node.op == "Switch":
             return node.inputs[:1]
+        if node.op == "StridedSlice":  # only `vector[index]`
+            masks = [node.attrs[f"{kind}_mask"] for kind in ("shrink_axis", "ellipsis", "new_axis")]
+            return node.inputs[:2] if masks == [1, 0, 0] and not node.attrs["begin_mask"] else []
         if node.op == "Merge" and self.branch is not None and not is_loop_merge(self.graph, node):
             return node.inputs[self.branch :][:1]
         return node.inputs if node.op in _FUNCTIONS else []
@@ -151,7 +157,7 @@ class Constants:
             with np.errstate(all="ignore"):
                 result = _FUNCTIONS.get(node.op, np.asarray)(*values)
                 return np.asarray(result).astype(numpy_dtype(node.dtypes[0]))
-        except (TypeError, ValueError):  # operands that TensorFlow would refuse as well
+        except (IndexError, TypeError, ValueError):  # operands that TensorFlow would refuse as well
             return None
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.readers.locate import checkpoint_files
 from keras_seqlayers.convert.readers.messages import parse_binary, refuse_stand_ins
+from keras_seqlayers.convert.readers.tensors import evaluate
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})")
@@ -58,10 +60,8 @@ class Checkpoint:
             return self._reader.get_tensor(key)
         # Only the restore op joins the partitions of a V1 file. This one is ours, and just reads.
         dtype = self._reader.get_variable_to_dtype_map()[key]
-        with tf.device("CPU"):
-            return tf.raw_ops.RestoreV2(
-                prefix=self._pattern, tensor_names=[key], shape_and_slices=[""], dtypes=[dtype]
-            )[0]
+        options = {"tensor_names": [key], "shape_and_slices": [""], "dtypes": [dtype]}
+        return evaluate(lambda: tf.raw_ops.RestoreV2(prefix=self._pattern, **options)[0])
 
     @functools.cached_property
     def _files(self) -> list[Path]:
@@ -87,7 +87,8 @@ class Checkpoint:
     @functools.cached_property
     def _pattern(self) -> str:
         prefix = self.prefix
-        if re.search(r"[*?\[]", str(prefix)):  # TensorFlow would take the path for a wildcard
+        # TensorFlow would take these for wildcards, and refuses names that are not UTF-8.
+        if os.name == "posix" and re.search(r"[*?\[\\\udc80-\udcff]", str(prefix)):
             prefix = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "model")
             for path in self._files:
                 Path(f"{prefix}{path.name.removeprefix(self.prefix.name)}").symlink_to(path)

@@ -38,6 +38,18 @@ def prefix_of(meta_file: Path) -> Path:
     return prefix
 
 
+def latest_beside(graph_file: Path) -> Path | None:
+    state = graph_file.with_name("checkpoint")
+    return _latest_prefix(state) if state.is_file() else None
+
+
+def no_graph(prefix: Path) -> GraphImportError:
+    return GraphImportError(
+        f"A checkpoint holds only weights, and {prefix.name}.meta, which has its graph, is "
+        "missing. TensorFlow 2 writes none: export a SavedModel there instead."
+    )
+
+
 def checkpoint_files(prefix: Path) -> list[Path]:
     candidates = prefix.parent.glob(glob.escape(prefix.name) + "*")
     return sorted(
@@ -85,8 +97,7 @@ def _with_graph(prefix: Path) -> tuple[Path, Path]:
     run = re.sub(r"-\d+$", "", prefix.name)
     metas = prefix.parent.glob(f"{glob.escape(run)}*.meta")
     found = [path for path in metas if re.sub(r"-\d+$", "", path.stem) == run]
+    found = found or list(prefix.parent.glob("*.pbtxt")) or list(prefix.parent.glob("*.pb"))
     if len(found) != 1:
-        raise GraphImportError(
-            f"A checkpoint holds only weights, and {own.name}, which has its graph, is missing."
-        )
+        raise no_graph(prefix)
     return found[0], prefix

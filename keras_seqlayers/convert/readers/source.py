@@ -71,7 +71,8 @@ def choose_signature(source: Source, name: str | None, needed: bool) -> tuple[di
         if not needed:
             return {}, {}
         raise OptionsNeededError(
-            f"Choose one of the signatures {names}, as in signature={names[0]!r}.",
+            f"There are several signatures, and none is the default: {names}.",
+            f"Choose one, as in signature={names[0]!r}.",
             {"signature": names[0]},
         )
     if not names and needed and source.trainable_objects is not None:
@@ -93,7 +94,14 @@ def _read_path(path: Path, tags: str | Iterable[str] | None) -> Source:
         return _from_meta_graph(f"TensorFlow {version} SavedModel", meta, prefix)
     if isinstance(message, MetaGraphDef):
         return _from_meta_graph("checkpoint", message, prefix or locate.prefix_of(file))
-    return Source("frozen graph", decode_graph(message))
+    graph = decode_graph(message)
+    # Training also writes its graph bare, as graph.pbtxt, with a saver that has standard names.
+    savers = [name for name in graph.nodes if name.endswith("/restore_all")]
+    if savers and (prefix := prefix or locate.latest_beside(file)):
+        return Source("checkpoint", graph, checkpoint=Checkpoint(prefix), restore_op=savers[-1])
+    if prefix:
+        raise locate.no_graph(prefix)
+    return Source("frozen graph", graph)
 
 
 def _tagged(saved_model: Any, tags: str | Iterable[str] | None) -> Any:
@@ -104,10 +112,10 @@ def _tagged(saved_model: Any, tags: str | Iterable[str] | None) -> Any:
     if wanted in by_tags:
         return by_tags[wanted]
     choices = [sorted(found) for found in by_tags]
-    message = f"No graph has the tags {sorted(wanted)}. Pass one of {choices} as `tags`."
+    cause = f"No graph has the tags {sorted(wanted)}. The file has: {choices}."
     if tags is None and choices:
-        raise OptionsNeededError(message, {"tags": choices[0]})
-    raise GraphImportError(message)
+        raise OptionsNeededError(cause, "Pass one of them as `tags`.", {"tags": choices[0]})
+    raise GraphImportError(cause)
 
 
 def _from_meta_graph(format: str, meta: Any, prefix: Path) -> Source:

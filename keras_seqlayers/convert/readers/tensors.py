@@ -1,6 +1,7 @@
 """TensorFlow's dtypes, shapes and tensors as plain Python and NumPy."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ _FIELDS = {
     **dict.fromkeys(["float16", "bfloat16"], "half_val"),
     **dict.fromkeys(["int8", "int16", "int32", "uint8", "uint16"], "int_val"),
 }
+# Quantised values are held as the integers that they are.
+_QUANTISED = {f"q{dtype}": dtype for dtype in ("int8", "uint8", "int16", "uint16", "int32")}
 
 
 def decode_dtype(number: int) -> str:
@@ -70,6 +73,7 @@ def decode_tensor(name: str, proto: Any, allowance: limits.Allowance) -> np.ndar
     A single repeated value comes back as a broadcast view, which costs nothing until it is used.
     """
     dtype = decode_dtype(proto.dtype)
+    dtype = _QUANTISED.get(dtype, dtype)
     if dtype not in _FIELDS:
         return None
     shape = known_sizes(decode_shape(proto.tensor_shape))
@@ -85,6 +89,13 @@ def decode_tensor(name: str, proto: Any, allowance: limits.Allowance) -> np.ndar
         return np.pad(values, (0, size - len(values)), "edge").reshape(shape)
     fill = values[0] if len(values) else b"" if dtype == "string" else 0
     return np.broadcast_to(np.array(fill, values.dtype), shape)
+
+
+def evaluate(build: Callable[[], Any]) -> np.ndarray:
+    """The value of ops of our own, on the CPU, whether or not the caller runs eagerly."""
+    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+        return np.asarray(session.run(build()))
 
 
 def _listed_values(proto: Any, dtype: str) -> np.ndarray:

@@ -163,6 +163,11 @@ def declared_constant(values):
     return v1.get_default_graph().create_op("Const", [], [tf.float32], attrs=attrs).outputs[0]
 
 
+def huge_state():
+    state = tf.raw_ops.VariableV2(shape=[10**6, 10**6, 2], dtype=tf.float32)
+    return tf.raw_ops.AssignAdd(ref=state, value=v1.placeholder(tf.float32, [None, None, 2]))
+
+
 @pytest.mark.parametrize(
     "huge",
     [
@@ -172,13 +177,15 @@ def declared_constant(values):
         lambda: tf.fill([10**6, 10**6, 2], 1.0),
         lambda: tf.tile(tf.ones([1, 1, 2]), [10**6, 10**6, 1]),
         lambda: tf.range(1e12)[:2],
+        lambda: tf.one_hot(0, 2**31 - 1)[:2],
+        huge_state,
         lambda: v1.placeholder(tf.float32, [10**6, 10**6, 2]),
     ],
 )
 def test_declared_sizes_past_the_limit(tmp_path, huge):
     with session() as opened:
         tf.add(features(), huge(), "y")
-        assert "limit of 1 GiB" in refusal(written(tmp_path, opened.graph_def))
+        assert "limit of 1 GiB" in refusal(written(tmp_path, opened.graph_def), outputs=["y"])
 
 
 def test_node_count_past_the_limit(tmp_path):

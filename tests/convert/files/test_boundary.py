@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-from keras_seqlayers import GraphImportError
+from keras_seqlayers import GraphImportError, import_tf_graph, verify_import
 from keras_seqlayers.convert.load import load_graph
 from tests.convert.files.helpers import (
     X,
@@ -52,6 +53,24 @@ def test_unknown_rank_asks_for_a_shape():
         with pytest.raises(GraphImportError, match="rank of 'x:0' is unknown"):
             load_graph(opened.graph_def)
         assert shapes(load_graph(opened.graph_def, inputs={"x": [None, 2]})) == [(None, 2)]
+
+
+def test_unknown_rank_is_found_where_only_one_fits():
+    with session() as opened:
+        x, lengths = v1.placeholder(tf.float32, name="x"), v1.placeholder(tf.int32, name="lengths")
+        y = tf.reverse_sequence(network(x)[0], lengths, 1, 0, "y")
+        opened.run(v1.global_variables_initializer())
+        graph_def, expected = freeze(opened, "y"), opened.run(y, {x: X, lengths: [5, 2, 3]})
+    model = import_tf_graph(graph_def)
+    assert_close(model.predict_on_batch([X, np.array([5, 2, 3])]), expected)
+    assert verify_import(model, graph_def)["y:0"] < 1e-5
+
+
+def test_cut_behind_a_loop_has_its_shape():
+    with session() as opened:
+        _, state = tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, y * y), (0, features()))
+        tf.tanh(state, "y")
+        assert shapes(load_graph(opened.graph_def, inputs=[state.name])) == [(None, None, 2)]
 
 
 @pytest.mark.parametrize("pipeline", ["iterator", "queue"])
@@ -158,6 +177,88 @@ def test_outputs_of_a_training_graph_need_no_labels(tmp_path, loss, has_predicti
         expected = opened.run(output, {"x:0": X})
     assert ends(graph) == [["x:0"], [output.name]]
     assert_close(predict(graph, X), expected)
+
+
+def head(x):
+    return tf.nn.bias_add(tf.tensordot(network(x)[0], variable("w", 3, 2), 1), variable("b", 2))
+
+
+def accuracy(labels, logits):
+    tf.reduce_mean(tf.cast(tf.equal(tf.argmax(logits, -1, tf.int32), labels), tf.float32))
+    return v1.losses.sparse_softmax_cross_entropy(labels, logits)
+
+
+def scoped_loss(labels, logits):
+    with tf.name_scope("loss"):
+        flat = tf.reshape(logits, [-1, 2]) * 2
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.reshape(labels, [-1]), flat)
+
+
+def normalised_score(labels, logits):
+    """As in a CRF: a cond on the number of steps, and a normaliser that needs no labels."""
+    first = logits[:, 0]
+    total = tf.cond(tf.shape(logits)[1] > 1, lambda: tf.reduce_sum(logits, 1), lambda: first)
+    return tf.reduce_sum(total, 1) - tf.cast(labels[:, 0], tf.float32)
+
+
+@pytest.mark.parametrize("loss", [accuracy, scoped_loss, normalised_score])
+def test_outputs_stop_before_a_loss_or_a_metric(tmp_path, loss):
+    with session() as opened:
+        logits = head(features())
+        cost = loss(v1.placeholder(tf.int32, [None, None]), logits)
+        v1.train.GradientDescentOptimizer(0.1).minimize(cost)
+        opened.run(v1.global_variables_initializer())
+        assert ends(load_graph(save_checkpoint(opened, tmp_path))) == [["x:0"], [logits.name]]
+
+
+def test_one_tower_stands_for_all(tmp_path):
+    with session() as opened:
+        towers = []
+        for index in range(2):
+            with tf.name_scope(f"tower_{index}"), v1.variable_scope("net", reuse=index > 0):
+                towers.append(head(features()))
+        opened.run(v1.global_variables_initializer())
+        prefix = save_checkpoint(opened, tmp_path)
+        expected = opened.run(towers[0], {"tower_0/net/x:0": X})
+        meta = v1.train.export_meta_graph()
+    for node in meta.graph_def.node:
+        node.device = f"/job:worker/device:GPU:{int('tower_1' in node.name)}"
+    prefix.with_suffix(".meta").write_bytes(meta.SerializeToString())
+    assert_close(predict(load_graph(prefix), X), expected)
+
+
+def test_loop_variables_that_tensorflow_2_leaves_dangling_are_no_outputs():
+    @tf.function(input_signature=[tf.TensorSpec([None, 2])])
+    def square_twice(x):
+        return tf.while_loop(lambda i, *_: i < 2, lambda i, y, z: (i + 1, y * y, y), (0, x, x))[1]
+
+    frozen = convert_variables_to_constants_v2(square_twice.get_concrete_function())
+    assert_close(predict(load_graph(frozen.graph.as_graph_def()), X[0]), X[0] ** 4)
+
+
+def test_ctc_decoder_is_left_out():
+    with session() as opened:
+        logits = tf.transpose(network(features())[0], [1, 0, 2])
+        (best,), _ = tf.nn.ctc_greedy_decoder(logits, v1.placeholder(tf.int32, [None]))
+        tf.cast(tf.sparse.to_dense(best), tf.int32, "text")
+        opened.run(v1.global_variables_initializer())
+        graph_def = freeze(opened, "text")
+    assert ends(load_graph(graph_def)) == [["x:0"], [logits.name]]
+    with pytest.raises(GraphImportError, match=rf"CTCGreedyDecoder.*outputs=\['{logits.name}'\]"):
+        load_graph(graph_def, outputs=["text"])
+
+
+def test_features_of_any_length_are_cut_once_padded():
+    with session() as opened:
+        spec = {"ids": tf.io.VarLenFeature(tf.int64)}
+        ids = tf.sparse.to_dense(
+            tf.io.parse_example(v1.placeholder(tf.string, [None]), spec)["ids"]
+        )
+        tf.gather(normal(7, 2), ids, name="y")
+        with pytest.raises(GraphImportError, match="not portable") as caught:
+            load_graph(opened.graph_def, outputs=["y"])
+        graph = load_graph(opened.graph_def, **caught.value.options)
+    assert (ends(graph)[0], shapes(graph)) == ([ids.name], [(None, None)])
 
 
 def test_parsed_examples_are_cut_with_their_shape():

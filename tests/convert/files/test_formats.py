@@ -1,5 +1,6 @@
 """Each kind of file gives the graph that TensorFlow would run."""
 
+import os
 import shutil
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.convert.files.helpers import (
     Nested,
     X,
     assert_close,
+    block_lstm,
     ends,
     features,
     frozen_network,
@@ -132,6 +134,66 @@ def test_graph_written_once_serves_later_checkpoints(tmp_path):
         assert_close(predict(load_graph(tmp_path / given), X), expected)
 
 
+@pytest.mark.parametrize("given", ["", "model-3", "graph.pbtxt"])
+def test_checkpoint_with_a_bare_graph_and_no_meta_file(tmp_path, given):
+    with session() as opened:
+        expected = started_network(opened, partitioner=v1.fixed_size_partitioner(2))
+        v1.train.Saver().save(opened, str(tmp_path / "model"), 3, write_meta_graph=False)
+        tf.io.write_graph(opened.graph, str(tmp_path), "graph.pbtxt")
+    assert_close(predict(load_graph(tmp_path / given), X), expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["two words", "run[1]", "a*b?", "back\\slash", "modèle 模型", os.fsdecode(b"mod\xe8le")]
+)
+@pytest.mark.parametrize("version", [1, 2])
+def test_awkward_names_in_a_read_only_folder(tmp_path, name, version):
+    with session() as opened:
+        expected = started_network(opened)
+        save_checkpoint(opened, tmp_path / "run", write_version=version, sharded=True)
+    folder = (tmp_path / "run").rename(tmp_path / name)
+    for path in list(folder.glob("model*")):
+        path.rename(folder / path.name.replace("model", name)).chmod(0o444)
+    before = sorted(folder.iterdir())
+    folder.chmod(0o555)
+    assert_close(predict(load_graph(folder / f"{name}-3"), X), expected)
+    assert sorted(folder.iterdir()) == before
+
+
+@pytest.mark.parametrize("mode", ["MIN_FIRST", "MIN_COMBINED"])
+def test_quantised_weights_are_restored_and_train(mode):
+    def stored(name, *shape):
+        levels = np.random.default_rng(0).integers(256, size=shape)
+        value = tf.quantization.dequantize(tf.constant(levels, tf.quint8), -0.7, 0.9, mode, name)
+        return tf.identity(value, f"{name}/read")
+
+    with session() as opened:
+        y = tf.identity(block_lstm(features(), stored("kernel", 5, 12), stored("bias", 12))[0], "y")
+        graph, expected = load_graph(opened.graph_def, outputs=["y"]), opened.run(y, {"x:0": X})
+    assert trainable(graph) == {"kernel": True, "bias": True}
+    assert_close(predict(graph, X), expected)
+
+
+@pytest.mark.parametrize("resource", [False, True])
+def test_averaged_weights_replace_the_last_ones_only_on_request(tmp_path, resource):
+    with session() as opened:
+        last = started_network(opened, resource=resource)
+        weights, average = v1.trainable_variables(), tf.train.ExponentialMovingAverage(0.5)
+        average.apply(weights)
+        opened.run([average.average(w).assign(w * 2) for w in weights])
+        prefix = save_checkpoint(opened, tmp_path)
+        v1.train.Saver(average.variables_to_restore()).restore(opened, str(prefix))
+        averaged = opened.run("y:0", {"x:0": X})
+    assert_close(predict(load_graph(prefix), X), last)
+    reader, suffix = tf.train.load_checkpoint(str(prefix)), "/ExponentialMovingAverage"
+    names = [name for name in reader.get_variable_to_shape_map() if name.endswith(suffix)]
+    graph = load_graph(
+        prefix, constants={name.removesuffix(suffix): reader.get_tensor(name) for name in names}
+    )
+    assert trainable(graph) == {"lstm/kernel": True, "lstm/bias": True}
+    assert_close(predict(graph, X), averaged)
+
+
 def test_saver_that_renames_variables(tmp_path):
     with session() as opened:
         first, second = variable("first", 2), variable("second", 2, trainable=False)
@@ -203,7 +265,10 @@ def test_tf2_saved_model_with_nested_functions_and_variables_of_one_name(tmp_pat
     module, ids = Nested(), np.array([[1, 6, 0], [2, 2, 5]], "int32")
     tf.saved_model.save(module, str(tmp_path), module.serve)
     graph = load_graph(tmp_path)
-    assert ends(graph)[1] == ["StatefulPartitionedCall:0", "StatefulPartitionedCall:1"]
+    assert ends(graph)[1] == ["sequence", "state"]
+    assert [node.name for node in nodes(graph, "BlockLSTM")][:1] == ["BlockLSTM"]
+    by_tensor = load_graph(tmp_path, outputs=["StatefulPartitionedCall:1"])
+    assert ends(by_tensor) == [["ids"], ["state"]]
     shapes = {graph.nodes[n].attrs["value"].shape: flag for n, flag in trainable(graph).items()}
     assert shapes == {(5, 12): True, (12,): True, (7, 2): False}
     assert_close(predict(graph, ids), tf.nest.map_structure(np.asarray, module.serve(ids)))

@@ -174,6 +174,47 @@ def test_rate_that_a_cond_picks_and_dropout_in_a_loop(v2):
     assert_close(Reference(graph).run([X]), X)
 
 
+def test_keep_probabilities_in_one_vector():
+    with session() as opened:
+        keep = v1.placeholder(tf.float32, [2], "keep")
+        tf.identity(tf.nn.dropout(tf.nn.dropout(features(), 1 - keep[0]), 1 - keep[1]), "y")
+        with pytest.raises(GraphImportError, match=r"constants={'keep:0': \[1.0, 1.0\]}"):
+            load_graph(opened.graph_def)
+        graph = load_graph(opened.graph_def, constants={"keep": [0.75, 0.5]})
+    assert [node.attrs["rate"] for node in nodes(graph, "Dropout")] == [0.25, 0.5]
+
+
+def test_averages_updated_behind_a_flag_ask_for_the_flag(tmp_path):
+    with session() as opened:
+        x, flag, mean = features(), v1.placeholder(tf.bool, [], "flag"), variable("mean", 2)
+
+        def update():
+            with tf.control_dependencies([mean.assign(tf.reduce_mean(x, [0, 1]))]):
+                return tf.identity(mean)
+
+        y = tf.identity(x - tf.cond(flag, update, lambda: tf.identity(mean)), "y")
+        opened.run(mean.initializer)
+        prefix, expected = save_checkpoint(opened, tmp_path), opened.run(y, {x: X, flag: False})
+    with pytest.raises(GraphImportError, match=r"constants={'flag:0': False}"):
+        load_graph(prefix, outputs=["y"])
+    assert_close(predict(load_graph(prefix, outputs=["y"], constants={"flag": False}), X), expected)
+
+
+def test_frozen_batch_norm_whose_flag_is_on_by_default():
+    with session() as opened:
+        x, flag = features(), v1.placeholder_with_default(True, [], "flag")
+        weights = [np.abs(normal(2, seed=seed)) for seed in range(4)]
+        y = tf.cond(
+            flag,
+            lambda: v1.nn.fused_batch_norm(x[:, None], *weights[:2])[0],
+            lambda: v1.nn.fused_batch_norm(x[:, None], *weights, is_training=False)[0],
+        )
+        with pytest.raises(GraphImportError, match="'flag:0' is true by default") as caught:
+            load_graph(opened.graph_def)
+        graph = load_graph(opened.graph_def, **caught.value.options)
+        assert_close(predict(graph, X), opened.run(y, {x: X, flag: False}))
+
+
 def test_dropout_wrapper():
     graph = load_graph(TF1 / "wrapped_cell", constants={"keep": 0.75})
     arrays, expected = tf1_case("wrapped_cell")

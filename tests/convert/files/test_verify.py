@@ -9,9 +9,10 @@ from keras_seqlayers import GraphImportError, import_tf_graph, verify_import
 from keras_seqlayers.convert import comparison, samples
 from keras_seqlayers.convert.importer import supported_ops
 from keras_seqlayers.convert.load import load_graph
+from keras_seqlayers.convert.prepare.controls import CHECKS
 from keras_seqlayers.convert.pure_ops import PURE_OPS
 from keras_seqlayers.convert.readers.op_defs import op_def
-from tests.convert.files.helpers import ADDER, TF1, X, features, normal, session, v1
+from tests.convert.files.helpers import ADDER, TF1, X, block_lstm, features, normal, session, v1
 
 one_backend = pytest.mark.one_backend
 
@@ -47,7 +48,7 @@ def test_first_node_that_differs_is_named(monkeypatch, position):
     with session() as opened:
         x = side = features()
         for index in range(8):
-            x = tf.sigmoid(x, f"step_{index}") * 4 - tf.tanh(side)
+            x = x + tf.sigmoid(x, f"step_{index}") - tf.tanh(side)  # a fault stays in the sum
         tf.identity(x, "y")
         graph_def = opened.graph_def
     convert = comparison.convert_graph
@@ -123,6 +124,16 @@ def test_lengths_follow_a_convolution_and_a_logarithm_gets_positive_values():
 
 
 @one_backend
+def test_generated_batch_has_the_size_that_the_state_was_given():
+    with session() as opened:
+        zeros = tf.zeros([v1.placeholder(tf.int32, [], "batch_size"), 3])
+        tf.identity(block_lstm(features(), normal(5, 12), normal(12), [zeros, zeros])[0], "y")
+        graph_def = opened.graph_def
+    options = {"constants": {"batch_size": 20}}
+    assert verify_import(import_tf_graph(graph_def, **options), graph_def, **options)["y:0"] < 1e-5
+
+
+@one_backend
 def test_given_data():
     model, ids = import_tf_graph(ADDER), np.array([[99, 1, 45]])
     by_name = verify_import(model, ADDER, data={"lengths:0": [3], "columns": ids})
@@ -140,7 +151,7 @@ def test_given_data():
 
 @one_backend
 def test_every_op_that_imports_can_be_checked_and_none_has_effects():
-    assert {op for op in supported_ops() if op_def(op)} <= PURE_OPS
+    assert {op for op in supported_ops() if op_def(op)} - set(CHECKS) <= PURE_OPS
     # These hold state only for the length of one run; bodies are vetted op by op.
     stateful = {op for op in PURE_OPS if op_def(op).is_stateful}
     assert {op for op in stateful if not op.startswith("TensorArray")} == {"If", "While"}

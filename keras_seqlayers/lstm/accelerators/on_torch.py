@@ -9,7 +9,8 @@ from keras_seqlayers.lstm.accelerators.limits import Needs
 from keras_seqlayers.lstm.accelerators.torch_loop import run_packed
 from keras_seqlayers.lstm.equations import Cell, State, Tensor
 
-ROWS_AT_ONCE = 2048  # of gates, when no gradient will need them
+# Steps times batch: for the fused kernel, and for the loop when no gradient needs its gates.
+FUSED_ROWS, LOOP_ROWS = 8192, 2048
 SATURATING = 1e9  # a pre-activation that makes a gate exactly 0 or 1
 
 
@@ -39,18 +40,23 @@ def run(
 def _fused(cell: Cell, x: Tensor, state: State) -> tuple[Tensor, State]:
     kernels = [cell.kernel.T.contiguous(), cell.recurrent_kernel.T.contiguous()]
     weights = [*kernels, cell.bias, torch.zeros_like(cell.bias)]
-    y, h, c = torch.lstm(
-        x,
-        [state.h[None], state.c[None]],
-        weights,
-        has_biases=True,
-        num_layers=1,
-        dropout=0.0,
-        train=torch.is_grad_enabled(),
-        bidirectional=False,
-        batch_first=False,
-    )
-    return y, State(h[0], c[0])
+    # On a CPU the kernel's scratch space is several times its output, so it gets a piece at a time.
+    length = -(-FUSED_ROWS // x.shape[1]) if x.is_cpu else len(x)
+    ys, carried = [], [state.h[None], state.c[None]]
+    for piece in x.split(length) if length < len(x) else [x]:
+        y, *carried = torch.lstm(
+            piece,
+            carried,
+            weights,
+            has_biases=True,
+            num_layers=1,
+            dropout=0.0,
+            train=torch.is_grad_enabled(),
+            bidirectional=False,
+            batch_first=False,
+        )
+        ys.append(y)
+    return torch.cat(ys) if len(ys) > 1 else y, State(*(part[0] for part in carried))
 
 
 def _fused_ragged(
@@ -108,7 +114,7 @@ def _loop_ragged(cell: Cell, x: Tensor, real: Tensor, state: State) -> tuple[Ten
 def _loop(cell: Cell, x: Tensor, sizes: list[int], state: State) -> tuple[Tensor, State]:
     if torch.is_grad_enabled():
         return run_packed(cell, x, sizes, state)
-    y, length, done = x.new_empty(len(x), state.h.shape[1]), -(-ROWS_AT_ONCE // sizes[0]), 0
+    y, length, done = x.new_empty(len(x), state.h.shape[1]), -(-LOOP_ROWS // sizes[0]), 0
     for start in range(0, len(sizes), length):
         block = sizes[start : start + length]
         rows = slice(done, done := done + sum(block))

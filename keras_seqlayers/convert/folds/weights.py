@@ -12,23 +12,23 @@ _CELLS = ("lstm", "lstm_cell")
 
 
 def settle_trainable(outputs: list[Value]) -> list[Value]:
-    """Where the file does not say whether an array trains, it does if it is used as a weight.
-
-    But in a file that marks its variables, an unmarked filter or matrix is a fixed one, such as
-    those that cut windows or mix colours.
-    """
+    """Where the file does not say whether an array trains, it does if it is used as a weight."""
     outputs = build.rewrite(outputs, _own_filled_weights)
-    order = walk(outputs)
-    marks_variables = any(value.op == "weight" and value["trainable"] for value in order)
-    users = [value for value in order if not (marks_variables and value.op in (*_LINEAR, "add"))]
-    roots = [arg for value in users for arg in _weight_arguments(value)]
+    roots = [arg for value in walk(outputs) for arg in _weight_arguments(value)]
     trained = set(walk(roots, lambda v: v.args if v.op in (*REARRANGE, "cast", "take") else ()))
 
     def decide(value: Value) -> Value | None:
-        undecided = value.op == "weight" and value["trainable"] is None
-        return value.altered(trainable=value in trained) if undecided else None
+        if value.op != "weight" or value["trainable"] is not None:
+            return None
+        return value.altered(trainable=value in trained and not _only_selects(value.data))
 
     return build.rewrite(outputs, decide)
+
+
+def _only_selects(array: np.ndarray) -> bool:
+    """Whether this is a matrix of zeros and ones, such as a filter that cuts windows."""
+    ones = np.count_nonzero(array == 1)
+    return array.ndim > 1 and 0 < ones == np.count_nonzero(array) < array.size
 
 
 def _own_filled_weights(value: Value) -> Value | None:

@@ -27,7 +27,7 @@ _CONTROL_ATTRS = {
 # What translating a node raises when its inputs or attributes are not of the kind that it takes.
 MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError)
 
-_MOST_ADVICE = 100  # finding a cut takes a pass over the graph
+_MOST_ADVICE = 10  # finding a cut takes a pass over the graph
 _DEAD = "dead"  # in a branch that is never taken
 _FAILED = "failed"  # behind a node that was refused
 

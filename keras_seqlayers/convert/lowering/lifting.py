@@ -24,6 +24,7 @@ def lift_loop(
 ) -> tuple[list[Value], list[Value]] | None:
     """The final states and the time-major outputs, if the loop carries only cells' states."""
     lengths, updates, outputs = _without_guards(loop, updates, outputs)
+    updates = {state: _undropped(new) for state, new in updates.items()}
     results = [lstm_result(new, "lstm_cell") for new in updates.values()]
     if not results or None in results:
         return None
@@ -46,6 +47,11 @@ def lift_loop(
         return None
     stacks = [_zero_padding(output, lifted[output], lengths) for output in outputs]
     return [finals[state] for state in updates], stacks
+
+
+def _undropped(state: Value) -> Value:
+    """A cell's next state, without a dropout that is switched off and that no layer could hold."""
+    return state.args[0] if state.op == "dropout" and state["rate"] == 0 else state
 
 
 def _unsized(state: Value) -> Value:

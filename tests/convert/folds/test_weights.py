@@ -32,6 +32,14 @@ def test_unmarked_arrays_train_only_where_they_are_used_as_weights():
     assert shapes(model.non_trainable_weights) == [(20, 4)]
 
 
+def test_an_unmarked_kernel_in_a_loop_trains_beside_marked_variables():
+    def function(x):
+        kernel = tf.constant(normal(4, 4))
+        return rnn.dense("head", tf.scan(lambda h, step: tf.tanh(h @ kernel + step), x), 2)
+
+    assert shapes(Written(function, X).imported().trainable_weights) == [(2,), (4, 2), (4, 4)]
+
+
 def test_variables_train_wherever_they_are_used():
     def function(x):
         start = tf.tile(variable("start", 1, 3), [tf.shape(x)[0], 1])

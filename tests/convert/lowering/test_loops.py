@@ -72,6 +72,23 @@ def test_stacked_cells_with_dropout(v2):
     Written(lambda *x: function(*x, lambda cell: cell), X, LENGTHS).check(model=model)
 
 
+@pytest.mark.parametrize(("keep", "kind"), [(1.0, "BlockLSTM"), (0.5, "GraphLoop")])
+def test_dropout_on_the_state_needs_a_loop_unless_it_is_off(keep, kind):
+    def function(x, lengths, keep):
+        inner = lstm_cell()
+
+        def cell(step, state):
+            y, (c, h) = inner(step, state)
+            return y, (c, v1.nn.dropout(h, rate=1 - keep))
+
+        return run(cell, x, (3, 3), lengths)
+
+    graph = Written(function, X, LENGTHS, np.float32(1))
+    model = graph.imported(inputs=["in0", "in1"], constants={"in2": keep})
+    assert kinds(model)[-1] == kind
+    assert_equal(model.predict_on_batch([X, LENGTHS]), graph.expected())
+
+
 def test_two_loops_become_bidirectional():
     def function(x, lengths):
         def direction(scope):

@@ -1,5 +1,6 @@
 """Compares a model with TensorFlow and, if they differ, finds where that starts."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -96,7 +97,8 @@ def _predict(model: keras.Model, report: ImportReport, arrays: Arrays) -> Arrays
     try:
         results = keras.tree.flatten(model.predict_on_batch(fed if len(fed) > 1 else fed[0]))
     except Exception as error:  # each backend has its own kinds
-        problem = " ".join(str(error).split())[-400:]
+        text = re.sub(r"\x1b\[\d+m", "", str(error)).partition("Arguments received by")[0]
+        problem = " ".join(text.split())[:500]
         raise GraphImportError(
             f"The model fails on inputs that TensorFlow accepts: {problem}"
         ) from error

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_seqlayers.convert.graph import Graph, Node, Ref, Shape
+from keras_seqlayers.convert.graph import Graph, Node, Ref, Shape, const_node
 from keras_seqlayers.convert.prepare.tracing import (
     ADD_OPS,
     CARRIERS,
@@ -14,6 +14,7 @@ from keras_seqlayers.convert.prepare.tracing import (
     both_ways,
     is_flag,
 )
+from keras_seqlayers.convert.readers.tensors import numpy_dtype
 from keras_seqlayers.convert.shapes import infer_shapes
 
 _UNIFORM_OPS = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
@@ -43,6 +44,7 @@ def fold_dropout(graph: Graph) -> None:
         for node in nodes:
             if Ref(node.name, 1) not in used:  # a Merge's index says which side ran
                 _absorb_switch(constants, node)
+        _fix_idle_noise(constants)
 
 
 def value_without_dropout(graph: Graph, placeholder: Ref) -> Any:
@@ -168,6 +170,26 @@ def _shared_axes(x: Shape, noise: Shape) -> Shape:
         return ()
     axes = tuple(1 if b == 1 and a != 1 else None for a, b in zip(x, noise, strict=True))
     return axes if 1 in axes else None
+
+
+def _fix_idle_noise(constants: Constants) -> None:
+    """Alpha dropout and zoneout use their mask in other ways. If it keeps all, noise is moot."""
+    graph = constants.graph
+    needed = Graph({node.name: node for node in graph.upstream(graph.outputs)})
+    consumers = needed.consumers()
+    for node in needed.nodes.values():
+        mask = _mask(constants, Ref(node.name))
+        if not mask or mask.keep < 1:
+            continue
+        noise = step = mask.noise
+        while step is not node and len(consumers[step.name]) == 1:
+            (step,) = consumers[step.name]
+        if step is node:  # the mask is the noise's only use
+            dtype, shape = noise.dtypes[0], noise.inputs[0]
+            half = const_node(f"{noise.name}/half", np.array(0.5, numpy_dtype(dtype)))
+            half.controls = [shape.node]  # ties it to the loop or cond that it is used in
+            noise.op, noise.inputs = "Fill", [shape, graph.add(half)]
+            noise.attrs = {"T": dtype, "index_type": graph.dtype(shape)}
 
 
 def _absorb_switch(constants: Constants, node: Node) -> None:

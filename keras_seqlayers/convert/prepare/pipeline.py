@@ -111,7 +111,9 @@ def _set_boundary(source: Source, options: Options, stored: StoredVariables) -> 
         raise GraphImportError("`outputs` is empty. Leave it out to have them found.")
 
     # A signature's keys say more than its tensors' names, such as "StatefulPartitionedCall:1".
-    named = [*gives.items(), *takes.items()]
+    named = [
+        (k, n) for k, n in (*gives.items(), *takes.items()) if n.partition(":")[0] in graph.nodes
+    ]
     refs = boundary.find_tensors(graph, "signature", [name for _, name in named], {})
     graph.labels |= {ref: key for ref, (key, _) in zip(refs, named, strict=True)}
 

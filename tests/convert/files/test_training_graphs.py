@@ -174,6 +174,32 @@ def test_rate_that_a_cond_picks_and_dropout_in_a_loop(v2):
     assert_close(Reference(graph).run([X]), X)
 
 
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_other_uses_of_a_mask_import_only_when_it_keeps_everything(in_loop):
+    with session() as opened:
+        keep = v1.placeholder(tf.float32, [], "keep")
+
+        def zoneout(x):
+            mask = tf.floor(keep + noise(x))
+            return mask * tf.tanh(x) + (1 - mask) * x
+
+        y = tf.identity(three_times(zoneout, features()) if in_loop else zoneout(features()), "y")
+        graph_def, expected = opened.graph_def, opened.run(y, {"x:0": X, keep: 1})
+    graph = load_graph(graph_def, outputs=["y"], constants={"keep": 1})
+    assert_close([predict(graph, X), *Reference(graph).run([X])], [expected] * 2)
+    with pytest.raises(GraphImportError, match="Random"):
+        import_tf_graph(graph_def, outputs=["y"], constants={"keep": 0.5})
+
+
+def test_noise_that_is_also_used_as_a_value_is_refused():
+    with session() as opened:
+        x = features()
+        drawn = noise(x)
+        tf.identity(x + tf.floor(1 + drawn) + drawn, "y")
+        with pytest.raises(GraphImportError, match="Random"):
+            import_tf_graph(opened.graph_def)
+
+
 def test_keep_probabilities_in_one_vector():
     with session() as opened:
         keep = v1.placeholder(tf.float32, [2], "keep")

@@ -12,8 +12,8 @@ from keras_seqlayers.convert import samples
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.graph import Graph, Ref
 from keras_seqlayers.convert.importer import convert_graph
-from keras_seqlayers.convert.prepare.controls import outermost
 from keras_seqlayers.convert.prepare.pipeline import Prepared
+from keras_seqlayers.convert.prepare.places import outermost
 from keras_seqlayers.convert.prepare.tracing import downstream
 from keras_seqlayers.convert.reference import Reference, RejectedInputError
 from keras_seqlayers.convert.report import ImportReport

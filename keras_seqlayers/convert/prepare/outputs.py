@@ -4,7 +4,7 @@ import re
 
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.graph import Graph, Node, Ref
-from keras_seqlayers.convert.prepare.controls import outermost
+from keras_seqlayers.convert.prepare.places import outermost
 from keras_seqlayers.convert.prepare.tracing import (
     DECODER_OPS,
     LSTM_OPS,

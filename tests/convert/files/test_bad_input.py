@@ -214,7 +214,8 @@ def test_long_chain_needs_no_recursion():
             one = tf.identity(one)
             x = tf.identity(x)
         tf.identity(tf.cond(one > 0, lambda: x, lambda: -x), "y")
-        assert_close(import_tf_graph(opened.graph_def, outputs=["y"]).predict_on_batch(X), X)
+        graph_def = opened.graph_def
+    assert_close(import_tf_graph(graph_def, outputs=["y"]).predict_on_batch(X), X)
 
 
 @pytest.mark.parametrize("form", ["frozen", "checkpoint", "saved model"])
@@ -240,10 +241,10 @@ def test_nothing_in_a_file_is_run(tmp_path, form):
             )
             builder.save()
         marker.unlink(missing_ok=True)
-        verify_import(import_tf_graph(folder), folder)
-        assert not marker.exists()
         opened.run(y, {x: X})
-        assert marker.exists()
+    marker.unlink()  # TensorFlow itself does write it
+    verify_import(import_tf_graph(folder), folder)
+    assert not marker.exists()
 
 
 def test_tensorflow_is_never_given_an_op_with_effects(tmp_path):

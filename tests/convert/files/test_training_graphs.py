@@ -238,7 +238,8 @@ def test_frozen_batch_norm_whose_flag_is_on_by_default():
         with pytest.raises(GraphImportError, match="'flag:0' is true by default") as caught:
             load_graph(opened.graph_def)
         graph = load_graph(opened.graph_def, **caught.value.options)
-        assert_close(predict(graph, X), opened.run(y, {x: X, flag: False}))
+        expected = opened.run(y, {x: X, flag: False})
+    assert_close(predict(graph, X), expected)
 
 
 def test_dropout_wrapper():

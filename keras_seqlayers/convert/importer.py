@@ -44,10 +44,10 @@ def import_tf_graph(
 
     Args:
         source: The path of a frozen graph, a checkpoint, a SavedModel or a `.pbmm`, or a GraphDef.
-        inputs: Tensor names, in the order that the model takes them. Any tensor can be an input,
-            which cuts the graph there. By default the signature's, else the graph's own. A dict
-            also gives each one's shape, for where the file has none or a looser one.
-        outputs: Tensor names, likewise. One input or output is a bare tensor, several are a list.
+        inputs: Tensor names or a signature's keys, in the order that the model takes them. Any
+            tensor can be an input, which cuts the graph there. By default the signature's, else
+            the graph's own. A dict also gives each one's shape.
+        outputs: Names, likewise. One input or output is a bare tensor, several are a list.
         constants: Values that replace tensors, by name: flags, `keep_prob`, dropout rates.
         batch_first: Whether the batch axis of every input and output moves to the front, where
             `predict` and `fit` expect it. False keeps the graph's own layout.

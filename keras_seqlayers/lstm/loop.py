@@ -23,9 +23,8 @@ def scan_states(
     TensorFlow's exports to ONNX and LiteRT.
     """
     if keras.backend.backend() == "tensorflow":
-        return (_fill_lists if differentiable else _fill_buffers)(
-            advance, initial, sequences, reverse
-        )
+        fill = _fill_lists if differentiable else _fill_buffers
+        return fill(advance, initial, sequences, reverse)
     refuse_tracing()
     ends = tree.map_structure(lambda state: state[None], initial)
     present = [sequence for sequence in tree.flatten(sequences) if sequence is not None]
@@ -73,9 +72,8 @@ def _fill_lists(advance: Callable[..., Any], initial: Any, sequences: Any, rever
     steps = tf.shape(next(s for s in tree.flatten(sequences) if s is not None))[0]
 
     def listed(sequence: Any) -> Any:
-        return tf.TensorArray(sequence.dtype, steps, element_shape=sequence.shape[1:]).unstack(
-            sequence
-        )
+        empty = tf.TensorArray(sequence.dtype, steps, element_shape=sequence.shape[1:])
+        return empty.unstack(sequence)
 
     def begun(state: Any) -> Any:
         states = tf.TensorArray(state.dtype, steps + 1, element_shape=state.shape)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_seqlayers.layers.time_axis import Tensor
@@ -43,6 +44,7 @@ KERNELS: dict[str, Kernel] = {
 
 
 def kernel(function: Kernel) -> Kernel:
+    """Enters a function in the table, in place of any `keras.ops` function of its name."""
     KERNELS[function.__name__.removeprefix("_")] = function
     return function
 
@@ -81,6 +83,26 @@ def _softmax(x: Tensor, *, axis: int) -> Tensor:
     return ops.exp(ops.log_softmax(x, axis)) if x.shape[axis] == 1 else ops.softmax(x, axis)
 
 
+def _extreme(reduce: Kernel, lowest: bool, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    if 0 not in tuple(x.shape):
+        return reduce(x, axis, keepdims)
+    # Keras refuses an empty tensor, even an empty batch. TensorFlow starts from the far end.
+    dtype = keras.backend.standardize_dtype(x.dtype)
+    ends = (-np.inf, np.inf) if "float" in dtype else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    start = ops.convert_to_tensor(ends[0] if lowest else ends[1], dtype)
+    return ops.broadcast_to(start, ops.shape(ops.sum(x, axis, keepdims)))
+
+
+@kernel
+def _max(x: Tensor, *, axis: Any, keepdims: bool) -> Tensor:
+    return _extreme(ops.max, True, x, axis, keepdims)
+
+
+@kernel
+def _min(x: Tensor, *, axis: Any, keepdims: bool) -> Tensor:
+    return _extreme(ops.min, False, x, axis, keepdims)
+
+
 def _first(matches: Tensor, axis: int, keepdims: bool) -> Tensor:
     # On floats, Keras's `argmax` holds -0 to be less than 0, with ops that LiteRT lacks.
     return ops.argmax(ops.cast(matches, "int32"), axis, keepdims)
@@ -88,12 +110,12 @@ def _first(matches: Tensor, axis: int, keepdims: bool) -> Tensor:
 
 @kernel
 def _argmax(x: Tensor, *, axis: int, keepdims: bool) -> Tensor:
-    return _first(ops.equal(x, ops.max(x, axis, keepdims=True)), axis, keepdims)
+    return _first(ops.equal(x, _max(x, axis=axis, keepdims=True)), axis, keepdims)
 
 
 @kernel
 def _argmin(x: Tensor, *, axis: int, keepdims: bool) -> Tensor:
-    return _first(ops.equal(x, ops.min(x, axis, keepdims=True)), axis, keepdims)
+    return _first(ops.equal(x, _min(x, axis=axis, keepdims=True)), axis, keepdims)
 
 
 @kernel

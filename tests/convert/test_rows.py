@@ -115,9 +115,9 @@ def test_fixed_batch_size(rows):
 
 def test_words_of_characters_are_rows_of_their_sentences():
     def function(characters, counts):
-        _, words, width, _ = tf.unstack(tf.shape(characters))
+        rows, words, width, _ = tf.unstack(tf.shape(characters))
         flat = swap(tf.reshape(characters, [-1, width, 4]))
-        return tf.reshape(lstm(flat, tf.reshape(counts, [-1]))[1][1], [-1, words, 3])
+        return tf.reshape(lstm(flat, tf.reshape(counts, [rows * words]))[1][1], [-1, words, 3])
 
     graph = Written(function, normal(ROWS, 2, 3, 4), integers(4, ROWS, 2), dynamic=[3, 2])
     assert assert_batches_equal_tensorflow(graph).rows_independent

@@ -23,10 +23,9 @@ def native_layer(plan: Plan, dtype: str, names: Names) -> keras.Layer:
     """An unbuilt layer."""
     if plan.kind == "Bidirectional":
         forward, backward = (native_layer(part, dtype, names) for part in plan.parts)
-
         name = names.claim(shared_scope(*(part.name for part in plan.parts)), "bidirectional")
         return Bidirectional(forward, backward_layer=backward, name=name, dtype=dtype)
-    config = plan.config | {
+    config: dict[str, Any] = plan.config | {
         "name": names.claim(scope_of(plan.name), plan.kind.lower()),
         "dtype": dtype,
     }

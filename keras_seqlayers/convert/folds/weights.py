@@ -28,7 +28,7 @@ def settle_trainable(outputs: list[Value]) -> list[Value]:
 def _only_selects(array: np.ndarray) -> bool:
     """Whether this is a matrix of zeros and ones, such as a filter that cuts windows."""
     ones = np.count_nonzero(array == 1)
-    return array.ndim > 1 and 0 < ones == np.count_nonzero(array) < array.size
+    return array.ndim > 1 and bool(0 < ones == np.count_nonzero(array) < array.size)
 
 
 def _own_filled_weights(value: Value) -> Value | None:

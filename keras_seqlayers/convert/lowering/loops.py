@@ -51,7 +51,9 @@ def lower_loop(node: Node, inputs: list[Any], used: set[int], scope: str, call: 
             require(isinstance(step, LoopList) and step.pending, "it passes a list on unwritten")
             writes[port] = step.pending
     outputs = [element for _, element in writes.values()]
-    length = _length(loop, fixed, [*updates.values(), *outputs], [inputs[port] for port in writes])
+    if measured and all(isinstance(limit, int) for limit in fixed):
+        fixed += _ends(loop, [*updates.values(), *outputs], [inputs[port] for port in writes])
+    length = _length(fixed)
     kept = {
         port: loop.state(port, _blank(e))
         for port, (i, e) in writes.items()
@@ -165,9 +167,10 @@ def _bound(term: Value, counters: dict[Value, tuple[Dim, int]]) -> Value:
             limit = build.cast(limit, "int32")
             distance = limit if start == 0 else apply("subtract", limit, constant(start))
             distance = distance if rising else apply("negative", distance)
-            extra = abs(step) - holds
-            distance = apply("add", distance, extra) if extra else distance
-            return apply("floor_divide", distance, abs(step)) if abs(step) > 1 else distance
+            if abs(step) == 1 and holds:
+                return distance
+            last = apply("floor_divide", apply("subtract", distance, int(holds)), abs(step))
+            return apply("add", last, 1)
     raise ValueError("its condition is not a counter that runs to a fixed limit")
 
 
@@ -185,12 +188,15 @@ def _reads_step(loop: Loop, value: Value) -> bool:
     )
 
 
-def _length(loop: Loop, fixed: list[Dim], results: list[Value], written: list[TensorList]) -> Dim:
+def _ends(loop: Loop, results: list[Value], written: list[TensorList]) -> list[Dim]:
+    """The lengths of the loop's sequences. TensorFlow fails on a step past any of them."""
+    reads = [value for value in within(loop.scope, results) if _reads_step(loop, value)]
+    ends = [value.args[0].shape[value["axis"]] for value in reads]
+    return ends + [items.size for items in written if items.size is not None and items.size != 1]
+
+
+def _length(fixed: list[Dim]) -> Dim:
     """How many steps the scan takes. The data may stop it sooner."""
-    if not fixed:  # TensorFlow fails on a step past the end of a sequence, so none can be needed
-        reads = [value for value in within(loop.scope, results) if _reads_step(loop, value)]
-        fixed = [value.args[0].shape[value["axis"]] for value in reads]
-        fixed += [items.size for items in written if items.size not in (None, 1)]
     fixed = [size for size in fixed if not sizes.is_measured(size)]
     require(fixed, "no shape limits its number of steps")
     length = fixed[0]

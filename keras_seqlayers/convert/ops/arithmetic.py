@@ -129,6 +129,8 @@ def select(condition: Value, x: Value, y: Value) -> Value:
 
 def _reduction(kernel: str, /, x: Value, axes: Value, *, keep_dims: bool) -> Value:
     along = [axis_in(axis, x.rank) for axis in integers(axes, "list of axes")]
+    if kernel == "sum":
+        x = functools.reduce(measured.count, along, x)
     if kernel == "mean" and not x.is_float:
         total, count = (
             build.reduce("sum", v, along, keep_dims) for v in (x, build.full(x.shape, 1, x.dtype))
@@ -178,6 +180,7 @@ def _product(x: Value, y: Value, turn_x: bool, turn_y: bool) -> Value:
     require(min(x.rank, y.rank) >= 2, "its inputs are not matrices")
     x = build.move_axis(x, x.rank - 1, x.rank - 2) if turn_x else x
     y = build.move_axis(y, y.rank - 1, y.rank - 2) if turn_y else y
+    x, y = measured.match(x, x.rank - 1, y.shape[-2]), measured.match(y, y.rank - 2, x.shape[-1])
     return make("matmul", build.sized(x, -1, y.shape[-2]) if y.rank == 2 else x, y)
 
 

@@ -1,5 +1,6 @@
 """Ops that make tensors, read their shapes and rearrange them."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -162,7 +163,11 @@ def transpose(x: Value, order: Value) -> Value:
 
 @op("ConcatV2")
 def concatenate(*inputs: Value) -> Value:
-    return build.concatenate(inputs[:-1], axis_in(inputs[-1], inputs[0].rank))
+    parts, along = list(inputs[:-1]), axis_in(inputs[-1], inputs[0].rank)
+    for axis in set(range(parts[0].rank)) - {along}:
+        size = functools.reduce(sizes.same, (part.shape[axis] for part in parts))
+        parts = [measured.match(part, axis, size) for part in parts]
+    return build.concatenate(parts, along)
 
 
 @op("Concat")

@@ -25,6 +25,8 @@ def _meetings(order: list[Value]) -> Iterator[Sequence[Dim]]:
             shapes = (arg.shape[::-1] for arg in value.args[value.op == "select" :])
             columns = list(itertools.zip_longest(*shapes, fillvalue=1))[::-1]
             yield from (c for axis, c in enumerate(columns) if axis != value.params.get("axis"))
+        if value.op == "reshape":
+            yield [sizes.product(side.shape) for side in (value, *value.args)]
         if value.op in ("lstm", "pick", "reverse_sequence", "select"):
             yield [arg.shape[0] for arg in value.args[:4] if arg.rank]
 

@@ -6,7 +6,8 @@ axis, so where one meets an axis of an ordinary size, it can be computed at just
 
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.build import apply
-from keras_seqlayers.convert.symbolic.patterns import unit_reshape
+from keras_seqlayers.convert.symbolic.constants import constant
+from keras_seqlayers.convert.symbolic.patterns import as_comparison, range_size, trace, unit_reshape
 from keras_seqlayers.convert.symbolic.shapes import ELEMENTWISE, with_size
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import Value
@@ -76,4 +77,30 @@ def fit(x: Value, shape: list[Dim]) -> Value:
     if len(axes) != 1 or -1 in shape or any(map(sizes.is_measured, shape)):
         return x
     size = sizes.product(shape) // sizes.product(with_size(x.shape, axes[0], 1))
-    return sample(x, axes[0], build.arange(size))
+    return match(x, axes[0], size)
+
+
+def match(x: Value, axis: int, size: Dim) -> Value:
+    """`x` for an op that requires this size of an axis, which may be measured."""
+    is_needed = sizes.is_measured(x.shape[axis]) and not sizes.is_measured(size)
+    return sample(x, axis, build.arange(size)) if is_needed else x
+
+
+def count(x: Value, axis: int) -> Value:
+    """The sum of a sequence mask along its measured axis, which is kept. Else `x` itself."""
+    mask, places = trace(x, x.rank)
+    comparison, width = as_comparison(mask), x.shape[axis]
+    if not (comparison and comparison.holds and sizes.is_measured(width)):
+        return x
+    steps, lengths, _ = comparison
+    if range_size(steps) != width or width in lengths.shape or lengths.is_float:
+        return x
+    if axis not in (place for source, place in places.items() if mask.shape[source] == width):
+        return x
+    # The mask's first step has the shape of the sum. The count takes the place of its truth values.
+    first = sample(x, axis, constant([0]))
+    truth, _ = trace(first, first.rank)
+    total = apply(
+        "minimum", apply("maximum", lengths, 0), build.cast(width_of(width), lengths.dtype)
+    )
+    return build.rewrite([first], replace={truth: build.broadcast_to(total, truth.shape)})[0]

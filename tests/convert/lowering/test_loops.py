@@ -182,6 +182,38 @@ def test_loop_that_the_data_stops_early(v2):
     Written(function, X, LENGTHS, v2=v2, dynamic=0).check((X, np.int32([0, 0, 0])))
 
 
+def test_a_generous_limit_on_iterations_does_not_lengthen_the_scan():
+    def function(x, lengths):
+        def body(t, total):
+            return t + 1, total + x[:, t]
+
+        def running(t, _):
+            return t < tf.reduce_max(lengths)
+
+        return tf.while_loop(running, body, (0, x[:, 0]), maximum_iterations=10**9)[1]
+
+    Written(function, X, LENGTHS).check(LONGER)
+
+
+def test_counters_of_any_start_step_and_direction():
+    def function(x):
+        def count(start, step, running):
+            return tf.while_loop(
+                lambda i, _: running(i), lambda i, y: (i + step, y + 1), (start, x)
+            )
+
+        steps = tf.shape(x)[1]
+        return (
+            count(1, 2, lambda i: i < steps),
+            count(1, 2, lambda i: i <= steps),
+            count(steps, -1, lambda i: i >= 2),
+            count(7, -3, lambda i: steps < i),
+            count(0, 2**31 - 1, lambda i: i < 3),
+        )
+
+    Written(function, X).check(LONGER[:1], (X[:, :1],))
+
+
 @both_versions
 def test_scan_map_and_fold(v2):
     def function(x):
@@ -242,6 +274,20 @@ def test_mask_as_wide_as_the_longest_row_meets_a_sequence():
     Written(function, X, np.int32([5, 0, 2])).check((X, np.int32([1, 0, 1])))
 
 
+def test_mask_as_wide_as_the_longest_row_is_summed_multiplied_and_joined():
+    def function(x, lengths):
+        mask = tf.sequence_mask(lengths, dtype=x.dtype)
+        return (
+            tf.reduce_sum(x * mask[..., None], 1) / (1 + tf.reduce_sum(mask[..., None], 1)),
+            tf.reduce_sum(tf.transpose(tf.sequence_mask(lengths, lengths[2], tf.int32)), 0),
+            tf.reduce_sum(mask),
+            mask[:, None] @ x,
+            tf.concat([mask[..., None], x], 2),
+        )
+
+    Written(function, X, np.int32([5, 0, 2])).check((X[:, :1], np.int32([1, -1, 0])))
+
+
 def test_mask_as_wide_as_the_longest_word_is_reshaped_like_its_characters():
     def function(characters, counts):
         rows, words, width, _ = tf.unstack(tf.shape(characters))
@@ -281,7 +327,9 @@ def test_other_loops_are_refused_with_a_cut_that_works(loop, reason, v2):
         str(error.value).split(f"`{side}=['")[1].split("'")[0] for side in ("outputs", "inputs")
     )
     assert_equal(graph.imported(outputs=[before])(X), np.exp(X))
-    assert_equal(graph.imported(inputs={after: (None, None, 4)})(X), np.tanh(X))
+    # TensorFlow records no shape for a TensorArray's elements unless it is told one.
+    cut = {after: (None, None, 4)} if loop is shuffled_writes else [after]
+    assert_equal(graph.imported(inputs=cut)(X), np.tanh(X))
 
 
 @pytest.mark.one_backend

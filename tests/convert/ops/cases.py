@@ -79,6 +79,7 @@ def reductions(op, x):
 
 each("Sum Mean Prod Max Min EuclideanNorm", reductions, SMALL)
 each("Sum Mean Max", reductions, WHOLE)
+each("Max Min", lambda op, x, y: [op(input=v[:, :0], axis=1) for v in (x, y)], X, WHOLE)
 each("Sum Mean", lambda op, x: x - op(input=x, axis=0))
 each("All Any", lambda op, x: op(input=x, axis=2), X > -1)
 each("ArgMax ArgMin", lambda op, x: [op(input=x, dimension=axis) for axis in (1, -1)], HALVES)

@@ -44,6 +44,14 @@ def test_op_equals_tensorflow(name, function, arrays):
     assert_equal(actual, graph.expected())
 
 
+def test_an_empty_batch_gives_empty_results():
+    def function(x):
+        return tf.reduce_max(x, 1), tf.argmin(x, 2), tf.nn.softmax(x[:, ::-1] @ variable("w", 6, 2))
+
+    graph = Written(function, X[:0])
+    assert_equal(graph.imported()(X[:0]), graph.expected())
+
+
 def refusal(graph_def, output):
     with pytest.raises(ksl.GraphImportError) as error:
         ksl.import_tf_graph(graph_def, outputs=[output.name])

@@ -17,7 +17,7 @@ def keras_weights(
             "`gate_order` must be an order of the letters i, c, f and o, such as 'icfo'. "
             f"Received: gate_order={gate_order!r}"
         )
-    w = ops.convert_to_numpy(w)
+    w = w if isinstance(w, np.ndarray) else ops.convert_to_numpy(w)  # which would copy it
     if w.ndim != 2 or w.shape[0] < units or w.shape[1] != 4 * units:
         raise ValueError(
             f"`w` must have shape (features + {units}, {4 * units}) for units={units}. "

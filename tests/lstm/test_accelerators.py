@@ -144,6 +144,8 @@ def test_unknown_batch_and_time(jit_compile, accelerated):
         assert_close(
             graph(*arrays), results_and_gradients(portable.run, True)(*tensors(arrays)), 1e-4
         )
+    known = tf.function(function, autograph=False).get_concrete_function(*tensors(samples[0]))
+    assert all(tensor.shape.is_fully_defined() for tensor in known.outputs)
 
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="only TensorFlow bakes arguments in")

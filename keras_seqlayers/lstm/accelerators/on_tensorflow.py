@@ -89,7 +89,7 @@ class _Segments:
         def body(index: Tensor, state: State, arrays: Any) -> Any:
             y, state, trace = _forward(self.cell, self.x[index], self.real[index], state, traced)
             arrays = tf.nest.map_structure(lambda a, t: a.write(index, t), arrays, (y, trace))
-            return index + 1, state, arrays
+            return index + 1, _shaped(state, self.initial), arrays
 
         array = partial(self._array, self.units)
         traces = blocks.Trace.filled_by(array) if traced else ()
@@ -102,8 +102,8 @@ class _Segments:
             trace = tf.nest.map_structure(lambda array: array.read(index), traces)
             x, real, upstream = self.x[index], self.real[index], dy[index]
             more, segment, later = _backward(self.cell, x, real, trace, upstream, later)
-            weights = tf.nest.map_structure(tf.add, weights, more)
-            return index - 1, later, dx.write(index, segment), weights
+            weights = tf.nest.map_structure(tf.add, weights, _shaped(more, weights))
+            return index - 1, _shaped(later, self.initial), dx.write(index, segment), weights
 
         dy, zeros = self._cut(dy), [tf.zeros_like(weight) for weight in self.cell.weights]
         start = (self.last, State(*map(self._pad, final)), self._array(self.x.shape[3]), zeros)
@@ -127,6 +127,11 @@ class _Segments:
         width = segments.element_shape[2]
         joined = tf.reshape(segments.stack(), (self.count * self.length, self.rows, width))
         return tf.slice(joined, (0, 0, 0), (self.steps, self.batch, width))
+
+
+def _shaped(results: Any, like: Any) -> Any:
+    """A compiled function may answer from an earlier trace that knew fewer sizes."""
+    return tf.nest.map_structure(lambda x, y: tf.ensure_shape(x, y.shape), results, like)
 
 
 def _rounded_up(batch: Tensor) -> Tensor:

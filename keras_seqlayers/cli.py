@@ -69,10 +69,13 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("target", metavar="OUT.keras", help="the file to write")
     convert.add_argument("--overwrite", action="store_true", help="replace OUT.keras if it exists")
     convert.add_argument(
-        "--no-batch-first", action="store_true", help="leave time-major inputs and outputs so"
+        "--no-batch-first", action="store_true", help="keep time-major tensors time-major"
     )
     convert.add_argument(
-        "--tolerance", type=float, default=TOLERANCE, help="of the check (default: %(default)s)"
+        "--tolerance",
+        type=float,
+        default=TOLERANCE,
+        help="relative error that the check allows (default: %(default)s)",
     )
     check = convert.add_mutually_exclusive_group()
     check.add_argument(

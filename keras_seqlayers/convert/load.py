@@ -14,7 +14,7 @@ def load_graph(
     source: Any,
     *,
     inputs: Iterable[str] | Mapping[str, Sequence[int | None] | None] | None = None,
-    outputs: Iterable[str] | None = None,
+    outputs: Sequence[str] | None = None,
     constants: Mapping[str, Any] | None = None,
     tags: str | Iterable[str] | None = None,
     signature: str | None = None,

@@ -29,7 +29,7 @@ class Options:
     """The arguments of `import_tf_graph` that choose what to import."""
 
     inputs: Iterable[str] | Mapping[str, Sequence[int | None] | None] | None = None
-    outputs: Iterable[str] | None = None
+    outputs: Sequence[str] | None = None
     constants: Mapping[str, Any] | None = None
     signature: str | None = None
 
@@ -90,7 +90,9 @@ def prepare(source: Source, options: Options) -> Prepared:
 def _set_boundary(source: Source, options: Options, stored: StoredVariables) -> list[Ref] | None:
     """Sets the graph's outputs and its declared inputs. Returns the inputs that the user listed."""
     graph = source.graph
-    takes, gives = choose_signature(source, options.signature, needed=options.outputs is None)
+    keys = {key for _, named in source.signatures.values() for key in named} - graph.nodes.keys()
+    needed = options.outputs is None or any(key in options.outputs for key in keys)
+    takes, gives = choose_signature(source, options.signature, needed)
     constants = options.constants or {}
     if not isinstance(constants, Mapping):
         raise GraphImportError(f"`constants` maps names to values. Received: {constants!r}")

@@ -117,8 +117,8 @@ def _portable_inputs(graph: Graph, foreign: set[str], outputs: list[Ref]) -> lis
     portable = Graph({n: Node(n, "Cut") if n in foreign else v for n, v in graph.nodes.items()})
     needed = portable.upstream(outputs)
     cuts = [ref for node in needed for ref in node.inputs if ref.node in foreign]
-    fed = [Ref(n.name) for n in needed if n.op == "Placeholder" and not _is_scalar(n)]
-    return list(dict.fromkeys(cuts + sorted(fed, key=lambda ref: ref not in graph.inputs)))
+    fed = {Ref(n.name) for n in needed if n.op == "Placeholder" and not _is_scalar(n)}
+    return list(dict.fromkeys(cuts + [ref for ref in graph.inputs if ref in fed]))
 
 
 def _is_scalar(placeholder: Node) -> bool:

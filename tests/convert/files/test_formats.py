@@ -274,6 +274,16 @@ def test_tf2_saved_model_with_nested_functions_and_variables_of_one_name(tmp_pat
     assert_close(predict(graph, ids), tf.nest.map_structure(np.asarray, module.serve(ids)))
 
 
+def test_several_signatures_and_no_default(tmp_path):
+    module, ids = Nested(), np.array([[1, 6, 0]], "int32")
+    tf.saved_model.save(module, str(tmp_path), {"first": module.serve, "second": module.serve})
+    for outputs in (None, ["state"]):
+        with pytest.raises(GraphImportError, match=r"\['first', 'second'\].*signature='first'"):
+            load_graph(tmp_path, outputs=outputs)
+    graph = load_graph(tmp_path, outputs=["state"], signature="second")
+    assert_close(predict(graph, ids), module.serve(ids)["state"].numpy())
+
+
 def test_estimator_export_is_cut_as_its_error_says():
     with pytest.raises(GraphImportError, match="not portable") as caught:
         load_graph(TF1 / "estimator")

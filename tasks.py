@@ -1,0 +1,91 @@
+"""The project's tasks. Each installs what it needs into .venv, so a fresh clone is enough."""
+
+import argparse
+import os
+import subprocess
+import sys
+import venv
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts" if os.name == "nt" else "bin") / "python"
+OLDEST_KERAS = VENV / "oldest-keras"
+
+
+def python(*arguments):
+    if status := subprocess.call([PYTHON, *arguments], cwd=ROOT):
+        sys.exit(status)
+
+
+def pip_install(*arguments):
+    if not PYTHON.exists():
+        venv.create(VENV, with_pip=True)
+    print("Installing", *arguments, flush=True)
+    python("-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments)
+
+
+def install_everything():
+    pip_install("--editable", ".[jax,torch,tests,examples,dev]")
+
+
+def quickstart():
+    """import a TensorFlow 1 model, run it, check it and save it"""
+    backend = os.environ.get("KERAS_BACKEND", "tensorflow")
+    pip_install("--editable", "." if backend == "tensorflow" else f".[{backend}]")
+    python("examples/quick_start.py")
+
+
+def test():
+    """run the tests on TensorFlow, JAX and Torch, and the layers' tests on the oldest Keras"""
+    install_everything()
+    pip_install("--no-deps", "--upgrade", "--target", OLDEST_KERAS, "keras==3.15.*")
+    per_backend = ["-m", "not one_backend"]
+    suites = {
+        "JAX": ({"KERAS_BACKEND": "jax"}, per_backend),
+        "TensorFlow": ({"KERAS_BACKEND": "tensorflow"}, per_backend),
+        "Torch": ({"KERAS_BACKEND": "torch"}, per_backend),
+        "any backend": ({"KERAS_BACKEND": "torch"}, ["-m", "one_backend"]),
+        "Keras 3.15": (
+            {"KERAS_BACKEND": "torch", "PYTHONPATH": str(OLDEST_KERAS)},
+            [*per_backend, "tests/layers", "tests/lstm", "tests/stored"],
+        ),
+    }
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        passed = dict(zip(suites, pool.map(run_suite, suites.items()), strict=True))
+    if failed := [name for name in suites if not passed[name]]:
+        sys.exit(f"Failed: {', '.join(failed)}")
+
+
+def run_suite(suite):
+    name, (variables, arguments) = suite
+    print(f"Testing: {name}", flush=True)
+    # Suites run side by side, where Torch's idle threads would spin against each other.
+    environment = os.environ | variables | {"OMP_NUM_THREADS": "1"}
+    command = [PYTHON, "-m", "pytest", "--quiet", "--disable-warnings", *arguments]
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    print(f"\n== {name}\n{result.stdout}{result.stderr if result.returncode else ''}", flush=True)
+    return result.returncode == 0
+
+
+def lint():
+    """run ruff and mypy"""
+    install_everything()
+    python("-m", "ruff", "check", ".")
+    python("-m", "ruff", "format", "--check", ".")
+    python("-m", "mypy")
+
+
+def benchmark():
+    """time BlockLSTM beside its peers, and redraw the chart in docs/"""
+    install_everything()
+    python("benchmarks/run.py", "--chart", "docs/speed.png")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="TASK")
+    for task in (quickstart, test, lint, benchmark):
+        commands.add_parser(task.__name__, help=task.__doc__).set_defaults(task=task)
+    parser.parse_args().task()

@@ -1,0 +1,101 @@
+"""Writes or checks `.keras` files that cover every saved class, each beside its inputs and outputs.
+
+Usage: python -m tests.stored.models write FOLDER
+       python -m tests.stored.models check FOLDER...
+
+Each `format_*` folder was written by the release that introduced that format, on the oldest Keras
+that it supports, and never changes.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+if sys.argv[1:2] == ["check"] and os.environ["KERAS_BACKEND"] != "tensorflow":
+    sys.modules["tensorflow"] = None  # so that importing it fails
+
+import keras
+import numpy as np
+
+import keras_seqlayers as ksl
+
+
+def randomised(model, rng):
+    model.set_weights([rng.normal(0, 0.6, weight.shape) for weight in model.weights])
+    return model
+
+
+def tagger(rng):
+    ids = keras.Input((None, None), dtype="int32")
+    characters = ksl.TimeDistributedFF(keras.layers.Embedding(3, 2, mask_zero=True))(ids)
+    words = ksl.TimeDistributedFF(ksl.LastTimeStep(ksl.BlockLSTM(2)))(characters)
+    both = ksl.Bidirectional(ksl.BlockLSTM(2, use_peephole=True, cell_clip=0.4), "sum")(words)
+    return randomised(keras.Model([ids], both), rng), [rng.integers(0, 3, (3, 4, 2), "int32")]
+
+
+def gates(rng):
+    x, lengths = keras.Input((2, None)), keras.Input((), dtype="int32")
+    options = {"forget_bias": 0.5, "go_backwards": True, "data_format": "channels_first"}
+    masked = ksl.MaskZero(mask_value=np.nan, data_format="channels_first")(x)
+    layer = ksl.BlockLSTM(3, return_gates=True, return_state=True, **options)
+    model = keras.Model([x, lengths], keras.tree.flatten(layer(masked, sequence_length=lengths)))
+    values = np.where(rng.random((3, 1, 5)) < 0.3, np.nan, rng.normal(size=(3, 2, 5)))
+    return randomised(model, rng), [values.astype("float32"), np.int32([5, 0, 3])]
+
+
+def imported_loops(rng):
+    """An LSTM, a cell that only a scan can run, and a CRF."""
+    import tensorflow as tf
+
+    from tests.convert import recurrent_graphs as rnn
+    from tests.convert.oracle import Written, variable
+
+    def function(x, lengths):
+        y, _ = rnn.fused(rnn.swap(x), rnn.lstm_weights("lstm", 2, 4), lengths)
+        state = tf.zeros([tf.shape(x)[0], 3])
+        scores = rnn.swap(rnn.dynamic_rnn(rnn.gru_cell("gru", 4, 3), y, state, lengths)[0])
+        return scores, rnn.crf_decode(scores, variable("transitions", 3, 3), lengths)
+
+    arrays = [rng.normal(size=(3, 5, 2)).astype("float32"), np.int32([5, 1, 3])]
+    return Written(function, *arrays).imported(), arrays
+
+
+def imported_whole_batch(rng):
+    """A graph whose rows affect each other."""
+    import tensorflow as tf
+
+    from tests.convert.oracle import Written, variable
+
+    arrays = [rng.normal(size=(3, 2)).astype("float32")]
+    graph = Written(lambda x: (x - tf.reduce_mean(x, 0)) * variable("scale", 2), *arrays)
+    return graph.imported(), arrays
+
+
+MODELS = [tagger, gates, imported_loops, imported_whole_batch]
+
+
+def predict(model, inputs):
+    return keras.tree.flatten(
+        model.predict_on_batch(keras.tree.pack_sequence_as(model.input, inputs))
+    )
+
+
+def write(folder):
+    for make in MODELS:
+        model, inputs = make(np.random.default_rng(0))
+        model.save(folder / f"{make.__name__}.keras")
+        np.savez(folder / f"{make.__name__}.npz", *inputs, *predict(model, inputs))
+
+
+def check(folder):
+    for make in MODELS:
+        model = keras.saving.load_model(folder / f"{make.__name__}.keras", safe_mode=True)
+        arrays, count = list(np.load(folder / f"{make.__name__}.npz").values()), len(model.inputs)
+        for got, want in zip(predict(model, arrays[:count]), arrays[count:], strict=True):
+            assert got.shape == want.shape
+            np.testing.assert_allclose(got, want, atol=1e-5, equal_nan=False)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[2:]:
+        {"write": write, "check": check}[sys.argv[1]](Path(name))

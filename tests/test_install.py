@@ -1,0 +1,75 @@
+"""Installs the package as users do, in new environments. These tests need a package index."""
+
+import os
+import shutil
+import subprocess
+import sys
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = [pytest.mark.install, pytest.mark.one_backend]
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a program of a new virtual environment, outside the checkout."""
+    venv.create(tmp_path / "venv", with_pip=True)
+    environment = {k: v for k, v in os.environ.items() if k not in ("KERAS_BACKEND", "PYTHONPATH")}
+    environment["KERAS_HOME"] = str(tmp_path)
+
+    def run(program, *arguments, **variables):
+        path = tmp_path / "venv" / ("Scripts" if os.name == "nt" else "bin") / program
+        subprocess.run([path, *arguments], cwd=tmp_path, env=environment | variables, check=True)
+
+    yield run
+    shutil.rmtree(tmp_path / "venv")
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as it stands, committed to a repository of its own."""
+    folder = tmp_path_factory.mktemp("repository")
+    shutil.copytree(
+        ROOT,
+        folder,
+        ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"),
+        dirs_exist_ok=True,
+    )
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "Snapshot"]):
+        subprocess.run(git + arguments, cwd=folder, check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, repository], check=True)
+    (path,) = folder.glob("*.whl")
+    return path
+
+
+def test_the_command_converts_a_graph(run, wheel, repository, tmp_path):
+    shutil.copy(ROOT / "examples" / "adder" / "model.pb", tmp_path)
+    for index, source in enumerate([wheel, f"git+{repository.as_uri()}"]):
+        run("pip", "install", "--quiet", source)
+        run("keras-seqlayers", "convert", "model.pb", f"{index}.keras")
+        run("pip", "uninstall", "--quiet", "--yes", "keras-seqlayers")
+        assert (tmp_path / f"{index}.keras").exists()
+
+
+def test_the_wheel_ships_its_types(wheel):
+    assert zipfile.Path(wheel, "keras_seqlayers/py.typed").exists()
+
+
+def test_serving_needs_no_tensorflow(run, wheel):
+    run("pip", "install", "--quiet", "keras", "jax")
+    run("pip", "install", "--quiet", "--no-deps", wheel)
+    run("python", "-c", "from importlib.util import find_spec; assert not find_spec('tensorflow')")
+    stored = ROOT / "tests" / "stored"
+    run("python", stored / "models.py", "check", stored / "format_1", KERAS_BACKEND="jax")

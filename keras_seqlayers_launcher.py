@@ -22,4 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from keras_seqlayers import cli
 
+    # Or JAX draws initial weights in the background, on top of the memory that the real ones take.
+    if jax := sys.modules.get("jax"):
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
     return cli.main(argv)

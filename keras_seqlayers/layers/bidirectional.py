@@ -57,6 +57,8 @@ class Bidirectional(Container):
         (2, 5, 8)
     """
 
+    trainable: bool
+
     def __init__(
         self,
         layer: Layer,

@@ -40,7 +40,7 @@ class Call:
         names = self.layer.call_signature_parameters
         if not self.args and names[0] in self.kwargs:
             self.args = (self.kwargs.pop(names[0]),)
-        self.inputs = self.args[0] if self.args else None
+        self.inputs: Any = self.args[0] if self.args else None
         self.takes_mask = "mask" in names[len(self.args) :]
         self.masks = self._given_masks()
         if self.masks is None:

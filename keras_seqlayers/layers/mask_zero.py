@@ -41,6 +41,9 @@ class MaskZero(SequenceWrapper):
         -1.0
     """
 
+    mask_value: float
+    go_backwards: bool
+
     def __init__(
         self,
         layer: Layer | None = None,

@@ -66,7 +66,9 @@ def _recurrent(call: Call) -> Any:
     if call.mask is None:
         return call.as_usual()
     steps, first_output = reduce_mask(call.mask), _output_before_any_step(call)
-    outputs = call.run(attach_mask(fill_masked(call.inputs, call.mask), steps), steps)
+    # On JAX a mask is not broadcast against states that have spatial axes.
+    passed = align(steps, call.inputs) if isinstance(call.layer, _CONV_RECURRENT) else steps
+    outputs = call.run(attach_mask(fill_masked(call.inputs, call.mask), steps), passed)
     masks = carried_masks(call.layer, outputs, steps, "channels_last")
     flat = [
         output if mask is None else attach_mask(fill_masked(output, mask), mask)
@@ -171,6 +173,7 @@ def _permutation(call: Call) -> Any:
     return with_mask(call.run(call.inputs), call.mask)
 
 
+_CONV_RECURRENT = (layers.ConvLSTM1D, layers.ConvLSTM2D, layers.ConvLSTM3D)
 _MAX_POOLING = (*GLOBAL_MAX, layers.MaxPooling1D, layers.MaxPooling2D, layers.MaxPooling3D)
 _AVERAGE_POOLING = (
     *GLOBAL_AVERAGE,

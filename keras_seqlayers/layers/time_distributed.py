@@ -128,7 +128,9 @@ class TimeDistributedFF(Wrapper):
         rows = fold(inputs, self.data_format)
         outputs = self.layer(rows, **layer_arguments({}, None, training))
         self._check_rows(outputs, rows.shape[0])
-        return tree.map_structure(lambda y: unfold(y, grid, self.data_format), outputs)
+        return tree.map_structure(
+            lambda y: None if y is None else unfold(y, grid, self.data_format), outputs
+        )
 
     def _checked_masks(self, inputs: Any, mask: Any, sequences: list[Tensor]) -> list[Tensor]:
         """The mask, or None, that came with each sequence."""

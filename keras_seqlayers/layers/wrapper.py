@@ -28,7 +28,7 @@ class Wrapper(Container):
 
     def __init__(self, layer: Layer | None, data_format: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.layer = layer
+        self.layer: Any = layer
         self.data_format = check_data_format(data_format)
         if layer is not None and not self.trainable:
             layer.trainable = False
@@ -51,7 +51,8 @@ class Wrapper(Container):
 
     def note_outputs(self, masked: list[bool]) -> None:
         """Remember which flat outputs have a mask, for Keras does not show `compute_mask` them."""
-        vars(self)["_masked_outputs"] = tuple(masked)  # not state, so past the backends' tracking
+        # Not state, so it goes past the backends' tracking.
+        self.__dict__["_masked_outputs"] = tuple(masked)
 
     def for_masked_outputs(self, mask: Tensor | None) -> Any:
         masks = [mask if masked else None for masked in self._masked_outputs]

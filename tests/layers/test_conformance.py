@@ -38,7 +38,9 @@ pytestmark = no_lost_masks
 
 def lstm(data_format, **options):
     options = {"use_peephole": True, "cell_clip": 2.0, "forget_bias": 0.5, **options}
-    return ksl.BlockLSTM(2, peephole_initializer="ones", data_format=data_format, **options)
+    # Larger peepholes make the cell feed on itself, which amplifies any rounding of its weights.
+    peepholes = keras.initializers.Constant(0.25)
+    return ksl.BlockLSTM(2, peephole_initializer=peepholes, data_format=data_format, **options)
 
 
 MAKERS = {
@@ -175,10 +177,9 @@ def test_mixed_precision_stays_close_over_1000_steps(make, dtype, tolerance, set
     set_policy(f"mixed_{dtype}")
     model = model_around(make("channels_last"), "channels_last")
     model.set_weights(exact.get_weights())
-    outputs = model(x)
-    assert dtype_of(outputs) == model.output.dtype == dtype
+    assert dtype_of(model(PADDED)) == model.output.dtype == dtype
     assert {weight.dtype for weight in model.weights} == {"float32"}
-    close(outputs, exact(x), tolerance)
+    close(model.predict_on_batch(x).astype("float32"), exact.predict_on_batch(x), tolerance)
 
 
 @every_layer
@@ -200,7 +201,7 @@ def test_nothing_real_gives_zeros_and_no_gradient(make):
     for batch, steps in (4, 5), (0, 5), (4, 0):
         x = np.full((batch, steps, 2), np.nan, "float32")
         zeros = np.zeros(layer.compute_output_shape(x.shape), "float32")
-        close(model(x), zeros)
+        close(model.predict_on_batch(x), zeros)
         for weight, before in zip(
             training_step(model, x, zeros + 1)[1], model.get_weights(), strict=True
         ):

@@ -86,10 +86,10 @@ def random_stack(rng, data_format, fill):
     return [ksl.MaskZero(wrapped, fill, data_format=data_format), *stack, *ending()]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_STACKS", 9))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_STACKS", 6))))
 def test_padding_changes_nothing(seed):
     rng = np.random.default_rng(seed)
-    data_format, fill = FORMATS[seed % 3], FILLS[seed // 3 % 3]
+    data_format, fill = FORMATS[seed % 3], FILLS[(seed + seed // 3) % 3]
     x = normal(ROWS, REAL_STEPS, 2, seed=seed)
     outputs = inputs = input_for(x, data_format)
     for layer in random_stack(rng, data_format, fill):

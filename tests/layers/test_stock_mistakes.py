@@ -64,8 +64,8 @@ def test_export_keeps_the_length_open(tmp_path):
     model = model_of(TD(layers.Dense(1)))
     model.predict(normal(2, 3, 2), verbose=0)
     model.export(tmp_path / "export", verbose=False)
-    x = normal(2, 5, 2)
-    close(tf.saved_model.load(tmp_path / "export").serve(x).numpy(), model(x))
+    exported, x = tf.saved_model.load(tmp_path / "export"), normal(2, 5, 2)
+    close(exported.serve(x).numpy(), model(x))
 
 
 @both_lstms

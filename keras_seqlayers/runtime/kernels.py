@@ -103,19 +103,23 @@ def _min(x: Tensor, *, axis: Any, keepdims: bool) -> Tensor:
     return _extreme(ops.min, False, x, axis, keepdims)
 
 
-def _first(matches: Tensor, axis: int, keepdims: bool) -> Tensor:
-    # On floats, Keras's `argmax` holds -0 to be less than 0, with ops that LiteRT lacks.
-    return ops.argmax(ops.cast(matches, "int32"), axis, keepdims)
+def _position(find: Kernel, extreme: Kernel, x: Tensor, axis: int, keepdims: bool) -> Tensor:
+    """Keras holds -0 to be less than 0, with ops that LiteRT lacks. For TensorFlow they tie."""
+    if _tensorflow_exports():
+        # Not otherwise: XLA may compute `x` twice and round differently, and nothing would match.
+        matches = ops.equal(x, extreme(x, axis=axis, keepdims=True))
+        return ops.argmax(ops.cast(matches, "int32"), axis, keepdims)
+    return find(ops.where(ops.equal(x, 0), ops.zeros_like(x), x), axis, keepdims)
 
 
 @kernel
 def _argmax(x: Tensor, *, axis: int, keepdims: bool) -> Tensor:
-    return _first(ops.equal(x, _max(x, axis=axis, keepdims=True)), axis, keepdims)
+    return _position(ops.argmax, _max, x, axis, keepdims)
 
 
 @kernel
 def _argmin(x: Tensor, *, axis: int, keepdims: bool) -> Tensor:
-    return _first(ops.equal(x, _min(x, axis=axis, keepdims=True)), axis, keepdims)
+    return _position(ops.argmin, _min, x, axis, keepdims)
 
 
 @kernel
@@ -187,9 +191,14 @@ def _scan(
     # JAX exports only a scan that is sure to take a step, so a symbolic length gets a spare one.
     spare = not isinstance(length, int) and not ops.is_tensor(length)
     sequences = [_with_spare(sequence, 0) for sequence in sequences] if spare else sequences
-    history = scan_states(advance, initial, sequences, differentiable=not exporting())
+    history = scan_states(advance, initial, sequences, differentiable=not _tensorflow_exports())
     history = [stack[:-1] for stack in history] if spare else history
     return [stack[-1] for stack in history[:states]] + [stack[1:] for stack in history[states:]]
+
+
+def _tensorflow_exports() -> bool:
+    """Whether the ops may be bound for ONNX or LiteRT."""
+    return keras.backend.backend() == "tensorflow" and exporting()
 
 
 def _scalar(size: Any) -> Tensor:

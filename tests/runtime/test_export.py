@@ -8,6 +8,7 @@ import tensorflow as tf
 from tests.convert import recurrent_graphs as rnn
 from tests.convert.oracle import Written, assert_equal, integers, normal, variable
 from tests.convert.recurrent_graphs import swap
+from tests.runtimes import ROUTES
 
 BACKEND = keras.backend.backend()
 LENGTHS = [(5, [5, 0, 3]), (9, [2, 7]), (1, [1]), (2, [2, 1, 1, 0])]
@@ -42,33 +43,6 @@ def called(graph):
     model = graph.imported()
     model(list(graph.arrays))
     return model
-
-
-def saved_model(model, folder):
-    model.export(folder, verbose=False)
-    loaded = tf.saved_model.load(folder)
-    return lambda *arrays: loaded.serve(list(arrays))
-
-
-def onnx(model, folder):
-    import onnxruntime
-
-    model.export(folder / "model.onnx", format="onnx", verbose=False)
-    session = onnxruntime.InferenceSession(folder / "model.onnx")
-    return lambda x, lengths: session.run(None, {"in0": x, "in1": lengths})
-
-
-def litert(model, folder):
-    from ai_edge_litert.interpreter import Interpreter
-
-    path, built_in = str(folder / "model.tflite"), [tf.lite.OpsSet.TFLITE_BUILTINS]
-    model.export(path, format="litert", verbose=False, target_spec={"supported_ops": built_in})
-    interpreter = Interpreter(path)
-    run = interpreter.get_signature_runner()
-    return lambda x, lengths: run(in0=x, in1=lengths)
-
-
-ROUTES = {"tensorflow": [saved_model, onnx, litert], "jax": [saved_model]}
 
 
 @pytest.mark.parametrize("export", ROUTES.get(BACKEND, []))

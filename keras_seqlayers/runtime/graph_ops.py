@@ -99,6 +99,11 @@ class GraphOps(VersionedLayer):
 class GraphLoop(GraphOps):
     """A graph's while loop, which scans its body over time. It owns the weights in that body."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Torch's compiler would unroll the loop for each length, taking a minute for a few steps.
+        self.supports_jit = keras.backend.backend() != "torch"
+
 
 def _bare_if_single(items: list[Any]) -> Any:
     return items[0] if len(items) == 1 else items

@@ -127,6 +127,7 @@ def test_any_other_cell_becomes_one_layer_that_saves_and_trains(v2):
     assert_all_weights_train(model, X, LENGTHS)
 
 
+@pytest.mark.filterwarnings("ignore:Model doesn't support `jit_compile")
 def test_a_scanned_cell_has_tensorflows_gradients():
     def function(x, lengths):
         y, state = run(rnn.gru_cell("gru", 4, 3), x, 3, lengths)
@@ -140,7 +141,7 @@ def test_a_scanned_cell_has_tensorflows_gradients():
         graph.outputs = tf.gradients(tf.reduce_mean(y**2), weights)
     weights = sorted(model.trainable_weights, key=lambda weight: weight.name)
     before = [weight.numpy().copy() for weight in weights]
-    model.compile(keras.optimizers.SGD(1.0), "mse", jit_compile=keras.backend.backend() != "torch")
+    model.compile(keras.optimizers.SGD(1.0), "mse", jit_compile=True)
     assert model.jit_compile == (keras.backend.backend() != "torch")
     model.train_on_batch([X, LENGTHS], np.zeros((3, 5, 3), "float32"))
     steps = [old - weight.numpy() for old, weight in zip(before, weights, strict=True)]

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 import keras_seqlayers as ksl
 
 LONGEST, FEATURES, SPEAKERS = 29, 12, 9
-UNITS, EPOCHS, BATCH = 64, 20, 30
+UNITS, EPOCHS, BATCH = 64, 30, 30
 GATES = {"i": "input gate", "f": "forget gate", "o": "output gate", "h": "output"}
 
 
@@ -37,6 +37,7 @@ def train(lstm, x, y):
     model = keras.Sequential(
         [
             keras.Input((None, FEATURES)),
+            keras.layers.GaussianNoise(0.7),  # 270 utterances are few. NaN stays NaN.
             ksl.MaskZero(lstm, mask_value=np.nan),
             keras.layers.GlobalAveragePooling1D(),
             keras.layers.Dropout(0.3),

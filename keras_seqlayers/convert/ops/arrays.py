@@ -133,7 +133,9 @@ def reshape(x: Value, shape: Value) -> Value:
     x = measured.fit(x, wanted)
     if -1 in wanted:
         axis = wanted.index(-1)
-        wanted[axis] = sizes.product(x.shape) // sizes.product(with_size(wanted, axis, 1))
+        # If a batch of one row was in fact broadcast, the reshape raises when it runs.
+        total = sizes.unbroadcast(sizes.product(x.shape), wanted)
+        wanted[axis] = total // sizes.product(with_size(wanted, axis, 1))
     return build.reshape(x, wanted)
 
 

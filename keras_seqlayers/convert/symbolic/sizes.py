@@ -10,7 +10,7 @@ import hashlib
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -261,6 +261,16 @@ def substitute(dim: Dim, replacements: Mapping[Atom, Dim]) -> Dim:
     if isinstance(dim, int) or leaves(dim).isdisjoint(replacements):
         return dim
     return sum(factor * product(map(replace, atoms)) for atoms, factor in dim.terms.items())
+
+
+def unbroadcast(dim: Dim, among: Collection[Dim]) -> Dim:
+    """`dim`, with each factor that is a broadcast of one of these sizes taken to be that size."""
+
+    def replace(atom: Atom) -> Dim:
+        sides = atom.operands if atom.kind == "broadcast" else ()
+        return next((side for side in sides if side in among), Size({(atom,): 1}))
+
+    return sum(factor * product(map(replace, atoms)) for atoms, factor in _terms(dim).items())
 
 
 def product(dims: Iterable[Dim]) -> Dim:

@@ -31,6 +31,15 @@ def test_tagger_reads_as_its_author_thought_of_it():
     assert {"words", "rnn", "head"} < {layer.name for layer in model.layers}
 
 
+def test_reshapes_around_a_head_cancel_though_the_batch_met_the_lengths():
+    def function(x, lengths):
+        y, _ = rnn.fused(swap(x), weights(), lengths)
+        flat = rnn.dense("head", tf.reshape(y, [-1, 3]), 2)
+        return swap(tf.reshape(flat, [-1, tf.shape(x)[0], 2]))
+
+    assert kinds(Written(function, X, LENGTHS).check()) == ["BlockLSTM", "Dense"]
+
+
 @pytest.mark.parametrize("with_lengths", [False, True])
 def test_initial_and_final_states(with_lengths):
     def function(x, lengths, c, h):

@@ -20,13 +20,13 @@ def randomised(model, scale=0.6):
 
 def classifier():
     x = keras.Input((None, 3), name="in0")
-    y = ksl.MaskZero(ksl.TimeDistributedFF(keras.layers.Dense(4)), mask_value=-1)(x)
+    y = ksl.MaskZero(ksl.TimeDistributedFF(keras.layers.Dense(4)), mask_value=np.nan)(x)
     y = ksl.Bidirectional(ksl.BlockLSTM(3, use_peephole=True, cell_clip=0.7))(y)
     return keras.Model([x], ksl.LastTimeStep(ksl.BlockLSTM(2))(y))
 
 
 def features(rng, batch, steps):
-    return [np.where(rng.random((batch, steps, 1)) < 0.3, -1, normal(rng, batch, steps, 3))]
+    return [np.where(rng.random((batch, steps, 1)) < 0.3, np.nan, normal(rng, batch, steps, 3))]
 
 
 def nested_tagger():
@@ -47,7 +47,9 @@ def gates_from_lengths():
 
 
 def features_and_lengths(rng, batch, steps):
-    return [normal(rng, batch, 3, steps), rng.integers(0, steps + 1, batch, "int32")]
+    lengths = rng.integers(0, steps + 1, batch, "int32")
+    real = np.arange(steps) < lengths[:, None, None]
+    return [np.where(real, normal(rng, batch, 3, steps), np.inf), lengths]
 
 
 def per_step():
@@ -59,7 +61,7 @@ MODELS = [
     (classifier, features),
     (nested_tagger, words),
     (gates_from_lengths, features_and_lengths),
-    (per_step, features),
+    (per_step, lambda rng, *size: [normal(rng, *size, 3)]),
 ]
 
 

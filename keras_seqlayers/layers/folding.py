@@ -7,13 +7,16 @@ from keras import ops
 
 from keras_seqlayers.layers.masks import align, mask_shape
 from keras_seqlayers.layers.time_axis import Shape, Tensor, mask_format, reformat, reformat_shape
+from keras_seqlayers.lstm import export
 
 
 def fold(sequence: Tensor, data_format: str) -> Tensor:
     """One row for each step of each sequence."""
     sequence = reformat(sequence, data_format, mask_format(data_format))
     first, second, *step = ops.shape(sequence)
-    return ops.reshape(sequence, (first * second, *step))
+    rows = first * second
+    # `abs` hides the product from tf2onnx, which would merge this with an `unfold`, and wrongly.
+    return ops.reshape(sequence, (ops.abs(rows) if ops.is_tensor(rows) else rows, *step))
 
 
 def unfold(rows: Tensor, grid: Any, data_format: str) -> Tensor:
@@ -55,5 +58,5 @@ class StandIn:
         dtype = keras.backend.standardize_dtype(rows.dtype)
         row = ops.stop_gradient(ops.take(rows, self.index, axis=0))
         harmless = dtype == "bool" or keras.backend.is_float_dtype(dtype)
-        row = ops.where(self.any_real, row, (ops.ones if harmless else ops.zeros)((), dtype))
-        return ops.where(align(self.real, rows), rows, row)
+        row = export.where(self.any_real, row, (ops.ones if harmless else ops.zeros)((), dtype))
+        return export.where(align(self.real, rows), rows, row)

@@ -11,6 +11,7 @@ import keras
 from keras import ops, tree
 
 from keras_seqlayers.layers.time_axis import AXES, Shape, Tensor, reformat
+from keras_seqlayers.lstm import export
 
 
 class _MaskWriter(keras.layers.Layer):
@@ -117,7 +118,7 @@ def fill_masked(
 ) -> Tensor:
     """A new tensor with `value` at masked steps. It selects, as a product would keep NaN."""
     fill = ops.zeros((), sequence.dtype) if value == 0 else ops.full((), value, sequence.dtype)
-    return ops.where(align(mask, sequence, data_format), sequence, fill)
+    return export.where(align(mask, sequence, data_format), sequence, fill)
 
 
 def masks_for(inputs: Any, mask: Any) -> list[Tensor | None]:

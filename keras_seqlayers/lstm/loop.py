@@ -6,6 +6,8 @@ from typing import Any
 import keras
 from keras import ops, tree
 
+from keras_seqlayers.lstm.export import refuse_tracing
+
 
 def scan_states(
     advance: Callable[[Any, Any], Any],
@@ -89,17 +91,3 @@ def _fill_lists(advance: Callable[..., Any], initial: Any, sequences: Any, rever
     start = (0, initial, tree.map_structure(begun, initial))
     lists = tf.while_loop(lambda count, *_: count < steps, body, start, maximum_iterations=steps)[2]
     return tree.map_structure(lambda states: states.stack(), lists)
-
-
-def refuse_tracing() -> None:
-    """Raises if Torch is recording one call, as if it stood for calls of every size."""
-    if keras.backend.backend() != "torch":
-        return
-    import torch
-
-    if torch.jit.is_tracing():
-        raise ValueError(
-            "TorchScript tracing, which Keras uses to export ONNX with unknown sizes from Torch, "
-            "would freeze the sequence length. Save the model as `.keras` and export it with "
-            "KERAS_BACKEND=tensorflow, or pass an `input_signature` with no unknown size."
-        )

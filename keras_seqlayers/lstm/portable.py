@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from keras import ops
 
-from keras_seqlayers.lstm import equations
+from keras_seqlayers.lstm import equations, export
 from keras_seqlayers.lstm.arguments import Arguments
 from keras_seqlayers.lstm.equations import Cell, Gates, State, Tensor, dropped, product, select
 from keras_seqlayers.lstm.loop import scan_states
@@ -16,16 +16,20 @@ from keras_seqlayers.lstm.loop import scan_states
 
 def run(cell: Cell, x: Tensor, real: Tensor | None, state: State) -> tuple[Tensor, State]:
     """The `h` of each step and the final state, for time-major `x` and a (time, batch, 1) mask."""
-    states = _states(cell, select(real, x), real, state)
+    states = _states(cell, _cleared(x, real), real, state)
     return select(real, states.h[1:]), State(states.h[-1], states.c[-1])
 
 
 def run_with_gates(cell: Cell, x: Tensor, real: Tensor | None, state: State) -> tuple[Gates, State]:
     """As `run`, with all seven outputs of each step."""
-    x = select(real, x)
+    x = _cleared(x, real)
     states = _states(cell, x, real, state)
     gates = _gates(cell, _project(cell, x), State(states.h[:-1], states.c[:-1]))
     return Gates(*(select(real, gate) for gate in gates)), State(states.h[-1], states.c[-1])
+
+
+def _cleared(x: Tensor, real: Tensor | None) -> Tensor:
+    return x if real is None else export.where(real, x, 0)
 
 
 def _project(cell: Cell, x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from keras import ops, tree
 
 from keras_seqlayers.layers.saved_format import VersionedLayer, register
 from keras_seqlayers.layers.time_axis import Tensor
-from keras_seqlayers.lstm.loop import refuse_tracing
+from keras_seqlayers.lstm.export import refuse_tracing
 from keras_seqlayers.runtime import program as programs
 from keras_seqlayers.runtime.kernels import available
 

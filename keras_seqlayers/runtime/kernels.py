@@ -12,7 +12,7 @@ import numpy as np
 from keras import ops
 
 from keras_seqlayers.layers.time_axis import Tensor
-from keras_seqlayers.lstm.accelerators.limits import exporting
+from keras_seqlayers.lstm.export import exporting
 from keras_seqlayers.lstm.loop import scan_states
 
 Kernel = Callable[..., Any]

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 
 from keras_seqlayers.lstm.accelerators import blocks
-from keras_seqlayers.lstm.accelerators.limits import Needs, exporting
+from keras_seqlayers.lstm.accelerators.limits import Needs
 from keras_seqlayers.lstm.equations import Cell, State, Tensor
+from keras_seqlayers.lstm.export import exporting
 
 
 def serves(x: Tensor) -> bool:

@@ -30,7 +30,7 @@ def run(
         return y.unflatten(0, x.shape[:2]), state
     if not real.any():
         # Nothing changes, but every weight still needs its gradient of zero.
-        zero = sum(tensor[:0].sum() for tensor in (*cell.weights, x, *state))
+        zero: Tensor = sum(tensor[:0].sum() for tensor in (*cell.weights, x, *state))
         return zero.expand(len(x), *state.h.shape).clone(), State(state.h + zero, state.c + zero)
     if plain:
         return _fused_ragged(cell, x, real[..., 0], state, needs)

@@ -9,7 +9,7 @@ import keras
 from keras_seqlayers.convert.building.model import connect
 from keras_seqlayers.convert.building.stages import is_deep
 from keras_seqlayers.convert.errors import GraphImportError
-from keras_seqlayers.convert.folds.expand import draw_outside_conds, expand
+from keras_seqlayers.convert.folds.expand import draw_outside_conds, expand, share_draws
 from keras_seqlayers.convert.folds.native import fold_layers
 from keras_seqlayers.convert.folds.sequences import FoldDirections, fold_lengths
 from keras_seqlayers.convert.folds.unrolled import roll_up
@@ -144,11 +144,13 @@ def _transposed(
 
 
 def _as_layers(outputs: list[Value]) -> list[Value]:
+    outputs = [y.altered(is_output=True) if y.op == "squeeze" else y for y in outputs]
     outputs = absorb_rearrangements(outputs)
     backwards = FoldDirections(outputs)
     outputs = build.rewrite(
         outputs, lambda v: backwards(v) or draw_outside_conds(v) or sink_views(v)
     )
+    outputs = share_draws(outputs)
     layered = build.rewrite(fold_layers(outputs, share=True), expand)
     # A saved file cannot say that two nested models share a layer: each would load its own copy.
     return build.rewrite(fold_layers(outputs, share=False), expand) if is_deep(layered) else layered

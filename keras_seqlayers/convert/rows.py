@@ -124,6 +124,9 @@ class _Tracker:
     def _follow(self, value: Value, index: int, place: Place) -> Place | Fate:
         if value.op == "reshape":
             return self._reshaped(value, place)
+        if value.op == "squeeze":  # a last batch of one row would lose its axis
+            self.coupled = True
+            return place
         if value.op in ("softmax", "log_softmax", "cumsum", "cumprod", "flip", "argsort"):
             self.coupled |= place.axis == value["axis"]
             return place

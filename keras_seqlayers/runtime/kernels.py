@@ -12,8 +12,9 @@ import numpy as np
 from keras import ops
 
 from keras_seqlayers.layers.time_axis import Tensor
-from keras_seqlayers.lstm.export import exporting
+from keras_seqlayers.lstm.export import exporting, where
 from keras_seqlayers.lstm.loop import scan_states
+from keras_seqlayers.runtime.dimensions import OPERATORS
 
 Kernel = Callable[..., Any]
 
@@ -33,7 +34,7 @@ PREDICATES = (
 )
 REDUCTIONS = ("sum", "mean", "prod", "max", "min", "all", "any")
 _OTHER_KERAS_OPS = (
-    *("where", "matmul", "reshape", "transpose", "broadcast_to", "tile", "flip", "pad", "take"),
+    *("matmul", "transpose", "broadcast_to", "tile", "flip", "pad", "take"),
     *("log_softmax", "cumsum", "cumprod", "argsort", "conv"),
     *("depthwise_conv", "max_pool", "average_pool"),
 )
@@ -47,6 +48,9 @@ def kernel(function: Kernel) -> Kernel:
     """Enters a function in the table, in place of any `keras.ops` function of its name."""
     KERNELS[function.__name__.removeprefix("_")] = function
     return function
+
+
+kernel(where)
 
 
 def available(dtype: str) -> str:
@@ -75,6 +79,32 @@ def _arange(*, size: Any) -> Tensor:
 @kernel
 def _concatenate(*parts: Tensor, axis: int) -> Tensor:
     return ops.concatenate(parts, axis)
+
+
+@kernel
+def _reshape(x: Tensor, *, newshape: list[Any]) -> Tensor:
+    if _tensorflow_exports():
+        # tf2onnx rewrites sizes that it can follow as "the input's own", and then wrongly merges
+        # this reshape with one before it. It cannot follow `abs`.
+        newshape = [ops.abs(size) if ops.is_tensor(size) else size for size in newshape]
+    return ops.reshape(x, newshape)
+
+
+@kernel
+def _squeeze(x: Tensor, *, is_output: bool) -> Tensor:
+    """Drops the axes that turn out to be 1. Only a model's output may change its rank like that."""
+    if exporting():  # a signature has one rank
+        return x
+    if is_output:
+        return ops.squeeze(x)
+    if 1 in tuple(x.shape):
+        raise ValueError(
+            "The graph has a `Squeeze` with no axes, after which it would treat this tensor as one "
+            "of a lower rank. Pass at least two rows and steps, or import the graph with "
+            f"`outputs=` before that node. Received: a tensor of shape {tuple(x.shape)}"
+        )
+    # A TensorFlow graph learns its sizes only as it runs, and then this reshape fails.
+    return ops.reshape(x, [OPERATORS["equal"](size, 1) + size for size in ops.shape(x)])
 
 
 @kernel
@@ -135,7 +165,7 @@ def _slice(x: Tensor, *, axis: int, start: Any, stop: Any, step: int) -> Tensor:
 @kernel
 def _select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """Whole rows of `x` or of `y`."""
-    return ops.where(ops.reshape(condition, [-1] + [1] * (len(x.shape) - 1)), x, y)
+    return where(ops.reshape(condition, [-1] + [1] * (len(x.shape) - 1)), x, y)
 
 
 @kernel

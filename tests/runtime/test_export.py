@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tests.convert import recurrent_graphs as rnn
-from tests.convert.oracle import Written, assert_equal, integers, normal, variable
+from tests.convert.oracle import Written, assert_equal, integers, normal, v1, variable
 from tests.convert.recurrent_graphs import swap
 from tests.runtimes import ROUTES
 
@@ -32,6 +32,14 @@ def crf(scores, lengths):
     return rnn.crf_decode(scores, variable("transitions", 4, 4), lengths)
 
 
+def traps_for_onnx(x, _):
+    """Two reshapes that meet once dropout is off, and a selection that discards NaN."""
+    rows, steps, _ = tf.unstack(tf.shape(x))
+    y = tf.reshape(tf.reshape(x, [-1, 4]) @ variable("w", 4, 4), [rows, steps, 2, 2])
+    y = tf.nn.dropout(y, rate=v1.placeholder_with_default(0.0, []))
+    return tf.reshape(y, [rows, steps, 4]) + tf.where(x > 0, tf.sqrt(x), x)
+
+
 def batches(function):
     for steps, lengths in LENGTHS:
         shape = len(lengths), steps
@@ -46,7 +54,7 @@ def called(graph):
 
 
 @pytest.mark.parametrize("export", ROUTES.get(BACKEND, []))
-@pytest.mark.parametrize("function", [tagger, scanned_cell, crf])
+@pytest.mark.parametrize("function", [tagger, scanned_cell, crf, traps_for_onnx])
 def test_export_keeps_batch_and_time_unknown(function, export, tmp_path):
     graph = Written(function, *next(batches(function)))
     run = export(called(graph), tmp_path)

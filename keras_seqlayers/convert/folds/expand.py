@@ -1,7 +1,10 @@
 """Spells out in plain ops whatever could not become a layer."""
 
+from collections import defaultdict
+
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.build import apply
+from keras_seqlayers.convert.symbolic.constants import uniform
 from keras_seqlayers.convert.symbolic.recurrence import (
     CS,
     FINAL_C,
@@ -12,13 +15,26 @@ from keras_seqlayers.convert.symbolic.recurrence import (
     dropout_factors,
     lstm_result,
 )
-from keras_seqlayers.convert.symbolic.values import ABSENT, Value
+from keras_seqlayers.convert.symbolic.values import ABSENT, Value, walk
 
 
 def draw_outside_conds(value: Value) -> Value | None:
     if value.op != "dropout" or not value.scopes:
         return None
     return apply("multiply", value.args[0], dropout_factors(value))
+
+
+def share_draws(outputs: list[Value]) -> list[Value]:
+    """One dropout for all masks of a kind. Keras's recurrent layers draw one for each gate."""
+    kinds = defaultdict(list)
+    for value in walk(outputs):
+        if value.op == "dropout" and uniform(value.args[0]) == 1:
+            kinds[value.altered(name="")].append(value)
+    replacements: dict[Value, Value] = {}
+    for masks in (masks for masks in kinds.values() if len(masks) > 1):
+        drawn = dropout_factors(masks[0], [len(masks)])
+        replacements |= {mask: build.take(drawn, index, 0) for index, mask in enumerate(masks)}
+    return build.rewrite(outputs, replace=replacements)
 
 
 def expand(value: Value) -> Value | None:

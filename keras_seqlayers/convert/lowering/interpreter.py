@@ -90,6 +90,9 @@ class _Interpreter:
     def note(self, name: str, op: str, reason: str) -> None:
         self.problems.setdefault(name, Problem(name, op, reason))
 
+    def advice(self, graph: Graph, node: Node) -> str:
+        return cuts.advice(graph, node) if len(self.problems) < _MOST_ADVICE else ""
+
     def input(self, graph: Graph, ref: Ref) -> Any:
         name, attrs = graph.label(ref), graph.nodes[ref.node].attrs
         if attrs["dtype"] not in DTYPES or attrs["shape"] is None:
@@ -109,7 +112,8 @@ class _Interpreter:
         for value in walk(outputs):
             if reason := _why_not_portable(value):
                 node = graph.nodes.get(value.name)
-                self.note(value.name, node.op if node else value.op, reason)
+                advice = self.advice(graph, node) if node else ""
+                self.note(value.name, node.op if node else value.op, reason + advice)
 
     def run(
         self, graph: Graph, inputs: Sequence[Any], outputs: Sequence[Ref], prefix: str
@@ -144,8 +148,7 @@ class _Interpreter:
             )
         except (ValueError, _AlreadyNoted, *MALFORMED) as error:
             is_first = all(x is not _FAILED for x in inputs)
-            advised = is_first and self.depth == 1 and len(self.problems) < _MOST_ADVICE
-            advice = cuts.advice(frame.graph, node) if advised else ""
+            advice = self.advice(frame.graph, node) if is_first and self.depth == 1 else ""
             self.note(name, node.op, _explain(error) + advice)
             return _FAILED
         return [give_name(x, name) if isinstance(x, Value) else x for x in results]

@@ -11,6 +11,7 @@ from keras_seqlayers.convert.ops.table import require
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.build import apply
 from keras_seqlayers.convert.symbolic.constants import constant, scalar
+from keras_seqlayers.convert.symbolic.measured import width_of
 from keras_seqlayers.convert.symbolic.patterns import (
     as_comparison,
     as_guard,
@@ -24,6 +25,8 @@ from keras_seqlayers.convert.symbolic.values import Value, within
 
 # Lowers some outputs of a function, given its inputs.
 Call = Callable[[Graph, Sequence[Any], Sequence[Ref]], list[Any]]
+
+_LINEAR = ("counter", "cast", "add", "subtract", "negative")
 
 
 @dataclass
@@ -51,8 +54,11 @@ def lower_loop(node: Node, inputs: list[Any], used: set[int], scope: str, call: 
             require(isinstance(step, LoopList) and step.pending, "it passes a list on unwritten")
             writes[port] = step.pending
     outputs = [element for _, element in writes.values()]
-    if measured and all(isinstance(limit, int) for limit in fixed):
-        fixed += _ends(loop, [*updates.values(), *outputs], [inputs[port] for port in writes])
+    if measured:
+        ends = _ends(loop, [*updates.values(), *outputs], [inputs[port] for port in writes])
+        # Next to a size that limits it, an unrelated one would only hide the loop's length.
+        known = [limit for limit in fixed if not isinstance(limit, int)]
+        fixed += [end for end in ends if all(isinstance(end - limit, int) for limit in known)]
     length = _length(fixed)
     kept = {
         port: loop.state(port, _blank(e))
@@ -72,7 +78,7 @@ def lower_loop(node: Node, inputs: list[Any], used: set[int], scope: str, call: 
     for port, state in kept.items():
         results[port] = TensorList(1, (build.expand(finals[state], 0),))
     for (port, (index, _)), rows in zip(writes.items(), stacks, strict=True):
-        results[port] = _append(inputs[port], index, rows, variables, bool(measured))
+        results[port] = _append(inputs[port], _progression(loop, index), rows, bool(measured))
     for port, (start, step) in variables.counters.items():
         count = apply("multiply", _steps_run(length, measured), step)
         results[port] = build.cast(apply("add", count, constant(start)), inputs[port].dtype)
@@ -154,6 +160,7 @@ def _limits(condition: Value, variables: _Variables) -> tuple[list[Dim], list[Va
             pending += term.args
         elif scalar(term) != 1:
             bounds += _terms_of_minimum(_bound(term, counters))
+    bounds = [width_of(n) if (n := scalar(b)) and sizes.is_measured(n) else b for b in bounds]
     fixed = [scalar(bound) for bound in bounds if bound.op == "constant"]
     return fixed, [bound for bound in bounds if bound.op != "constant"]
 
@@ -180,18 +187,20 @@ def _terms_of_minimum(bound: Value) -> list[Value]:
     return [term for arg in uncast(bound).args for term in _terms_of_minimum(arg)]
 
 
-def _reads_step(loop: Loop, value: Value) -> bool:
-    return (
-        value.op == "take"
-        and uncast(value.args[1]) == loop.counter
-        and loop.scope not in value.args[0].scopes
-    )
+def _first_read(loop: Loop, value: Value) -> int | None:
+    """The row at which `value` starts, if each step reads the next row of a sequence."""
+    if value.op != "take" or loop.scope in value.args[0].scopes:
+        return None
+    index, first = uncast(value.args[1]), 0
+    if index.op == "add" and not index.rank:
+        index, first = index.args[0], scalar(index.args[1])
+    return first if index == loop.counter and isinstance(first, int) and first >= 0 else None
 
 
 def _ends(loop: Loop, results: list[Value], written: list[TensorList]) -> list[Dim]:
     """The lengths of the loop's sequences. TensorFlow fails on a step past any of them."""
-    reads = [value for value in within(loop.scope, results) if _reads_step(loop, value)]
-    ends = [value.args[0].shape[value["axis"]] for value in reads]
+    reads = ((value, _first_read(loop, value)) for value in within(loop.scope, results))
+    ends = [read.args[0].shape[read["axis"]] - first for read, first in reads if first is not None]
     return ends + [items.size for items in written if items.size is not None and items.size != 1]
 
 
@@ -229,9 +238,9 @@ def _scan(
     outputs: list[Value],
 ) -> tuple[dict[Value, Value], list[Value]]:
     def read_as_sequence(value: Value) -> Value | None:
-        if not _reads_step(loop, value):
+        if (first := _first_read(loop, value)) is None:
             return None
-        rows = build.cut(build.move_axis(value.args[0], value["axis"], 0), 0, 0, length)
+        rows = build.cut(build.move_axis(value.args[0], value["axis"], 0), 0, first, first + length)
         return loop.element(build.reshape(rows, (length, *value.shape)))
 
     def draw_outside(value: Value) -> Value | None:
@@ -270,17 +279,26 @@ def _changes_nothing(
     )
 
 
+def _progression(loop: Loop, index: Value) -> tuple[Dim, Dim] | None:
+    """The first value of an index and what each step adds to it, if that is always the same."""
+    for value in within(loop.scope, [index]):
+        is_scaled = value.op == "multiply" and not all(arg.scopes for arg in value.args)
+        if value.dtype not in ("int32", "int64") or not (is_scaled or value.op in _LINEAR):
+            return None
+    first, second = (
+        scalar(build.rewrite([index], replace={loop.counter: constant(step)})[0]) for step in (0, 1)
+    )
+    return None if first is None else (first, second - first)
+
+
 def _append(
-    items: TensorList, index: Value, rows: Value, variables: _Variables, may_stop: bool
+    items: TensorList, rule: tuple[Dim, Dim] | None, rows: Value, may_stop: bool
 ) -> TensorList:
-    """The list after a loop has written these rows, one for each step."""
+    """The list after a loop has written these rows, one for each step, by a `_progression`."""
     require(items.size is not None or not may_stop, "the length of its list depends on the data")
-    rules = [
-        rule
-        for port, rule in variables.counters.items()
-        if uncast(variables.seen[port]) == uncast(index)
-    ]
-    if (items.filled, 1) in rules:
-        return items.extended(rows)
-    require((items.filled + rows.shape[0] - 1, -1) in rules, "it does not fill its list in order")
-    return items.extended(build.flip(rows, 0))
+    if rule == (items.filled + rows.shape[0] - 1, -1):
+        return items.extended(build.flip(rows, 0))
+    gap = rule[0] - items.filled if rule and rule[1] == 1 else None
+    fits = isinstance(gap, int) and (gap == 0 or (gap > 0 and items.size is not None))
+    require(fits, "it does not fill its list in order")
+    return items.extended(build.pad(rows, [(gap or 0, 0), *[(0, 0)] * (rows.rank - 1)]))

@@ -38,6 +38,7 @@ _ELEMENTWISE = {
     "SelectV2": "where",
 }
 _FLOAT_ONLY = ("divide", "reciprocal", "divide_no_nan")
+_NEUTRAL = {"sum": 0, "prod": 1, "max": -float("inf"), "min": float("inf")}
 
 
 def _elementwise(kernel: str, /, *operands: Value) -> Value:
@@ -136,6 +137,8 @@ def _reduction(kernel: str, /, x: Value, axes: Value, *, keep_dims: bool) -> Val
             build.reduce("sum", v, along, keep_dims) for v in (x, build.full(x.shape, 1, x.dtype))
         )
         return truncate_divide(total, count)
+    for axis in along if kernel in _NEUTRAL and (x.is_float or kernel == "sum") else ():
+        x = measured.restore(x, axis, _NEUTRAL[kernel])
     return build.reduce(kernel, x, along, keep_dims)
 
 

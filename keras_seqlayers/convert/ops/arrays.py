@@ -103,7 +103,7 @@ def range_of(start: Value, limit: Value, delta: Value) -> Value:
         count = int(np.ceil((limit.data - start.data) / delta.data))
     elif None in (first, last):
         require((first, step) == (0, 1), "its length depends on the data")
-        count = sizes.measured(build.cast(limit, "int32"))
+        count = measured.size_from(limit)
     else:
         count = ((last - first) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)
     numbers = build.cast(build.arange(count), start.dtype)
@@ -147,9 +147,9 @@ def expand_dims(x: Value, axis: Value) -> Value:
 @op("Squeeze")
 def squeeze(x: Value, *, squeeze_dims: list[int]) -> Value:
     if not squeeze_dims:
-        # TensorFlow drops every axis that happens to be of size 1, so a batch of one row changes
-        # the rank. A Keras model has one rank: that of every other batch.
-        return build.reshape(x, [size for size in x.shape if size != 1])
+        # TensorFlow also drops an unknown axis that turns out to be 1, such as a batch of one row.
+        x = build.reshape(x, [size for size in x.shape if size != 1])
+        return make("squeeze", x, is_output=False) if None in sizes.known(x.shape) else x
     axes = [axis_in(axis, x.rank) for axis in squeeze_dims]
     for axis in axes:
         if sizes.same(x.shape[axis], 1) != x.shape[axis] and x.scopes:

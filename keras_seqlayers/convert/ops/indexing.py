@@ -3,10 +3,15 @@
 import numpy as np
 
 from keras_seqlayers.convert.ops.table import axis_in, dims, integers, one_of, op, require
-from keras_seqlayers.convert.symbolic import build, sizes
+from keras_seqlayers.convert.symbolic import build, measured, sizes
 from keras_seqlayers.convert.symbolic.build import apply, make
 from keras_seqlayers.convert.symbolic.constants import constant, scalar
-from keras_seqlayers.convert.symbolic.patterns import as_vector, range_size, uncast
+from keras_seqlayers.convert.symbolic.patterns import (
+    as_vector,
+    is_longest_length,
+    range_size,
+    uncast,
+)
 from keras_seqlayers.convert.symbolic.shapes import with_size
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import Value
@@ -38,6 +43,13 @@ def _stepped(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int
     return build.cut(x, axis, start or 0, None if endless else stop, step)
 
 
+def _leading(x: Value, axis: int, count: Value) -> Value:
+    """`x[:count]` along an axis, where `count` may be the longest row's length."""
+    if not is_longest_length(count):
+        return _stepped(x, axis, 0, _bound(count), 1)
+    return build.take(x, build.arange(measured.size_from(count)), axis)
+
+
 @op("StridedSlice")
 def strided_slice(
     x: Value,
@@ -62,6 +74,8 @@ def strided_slice(
             x, axis = build.expand(x, axis), axis + 1
         elif shrink_axis_mask & bit:
             x = build.take(x, uncast(start), axis_in(axis, x.rank))
+        elif not end_mask & bit and step == 1 and (begin_mask & bit or scalar(start) == 0):
+            x, axis = _leading(x, axis_in(axis, x.rank), stop), axis + 1
         else:
             first = None if begin_mask & bit else _bound(start)
             last = None if end_mask & bit else _bound(stop)
@@ -71,9 +85,10 @@ def strided_slice(
 
 @op("Slice")
 def slice_of(x: Value, begin: Value, size: Value) -> Value:
-    starts, counts = _columns(begin), map(_bound, _columns(size))
-    for axis, start, count in zip(range(x.rank), starts, counts, strict=True):
-        if count == -1:
+    for axis, start, width in zip(range(x.rank), _columns(begin), _columns(size), strict=True):
+        if scalar(start) == 0 and is_longest_length(width):
+            x = _leading(x, axis, width)
+        elif (count := _bound(width)) == -1:
             x = build.cut(x, axis, _bound(start), None)
         elif (first := scalar(start)) is None:
             x = build.take(x, apply("add", build.arange(count), build.cast(start, "int32")), axis)
@@ -106,6 +121,8 @@ def _pick(x: Value, indices: Value, batch_dims: int) -> Value:
 @op("GatherNd")
 def gather_nd(x: Value, indices: Value, *, bad_indices_policy: str = "") -> Value:
     one_of("bad_indices_policy", bad_indices_policy, "", "DEFAULT", "ERROR")
+    if sizes.least(indices.shape[-1], filled=True) == x.rank:  # any more would be an error
+        indices = build.cut(indices, indices.rank - 1, 0, x.rank)
     columns = _columns(indices)
     if len(columns) == indices.rank == 2:
         for axis in 0, 1:

@@ -37,7 +37,7 @@ class TensorList:
         require(self.chunks, "it reads a list that nothing has written")
         rows, length = build.concatenate(self.chunks, 0), self.length
         if sizes.is_measured(rows.shape[0]) and not sizes.is_measured(length):
-            return measured.zero_extend(rows, length)
+            return measured.extend(rows, length)
         return build.pad(rows, [(0, length - rows.shape[0]), *[(0, 0)] * (rows.rank - 1)])
 
 
@@ -53,7 +53,7 @@ class LoopList(TensorList):
 
 def _sized(size: Value) -> TensorList:
     count = scalar(size)
-    return TensorList(sizes.measured(build.cast(size, "int32")) if count is None else count)
+    return TensorList(measured.size_from(size) if count is None else count)
 
 
 @op(
@@ -84,7 +84,7 @@ def write(_: TensorList, index: Value, element: Value, array: TensorList) -> Ten
 
 @op("TensorArrayReadV3", ignores=_HINTS)
 def read(_: TensorList, index: Value, array: TensorList) -> Value:
-    return build.take(array.stacked(), index, 0)
+    return build.take(measured.restore(array.stacked(), 0, 0), index, 0)
 
 
 @op("TensorArrayGatherV3", ignores=_HINTS)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from keras_seqlayers.convert.graph import Node
+from keras_seqlayers.convert.symbolic.build import unsqueezed
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import Value
 
@@ -18,6 +19,11 @@ _INERT = {
     *("TI", "Tlabels", "Tshift"),
     *("Tlen", "Tmultiples", "Tpaddings", "Tblock_shape", "Tcrops", "Tindex", "Tk", "Index", "SrcT"),
     *("U", "index_type", "shape_type", "grad_a", "grad_b", "grad_x", "grad_y", "use_cudnn_on_gpu"),
+}
+# If a `Squeeze` before one of these drops more axes than usual, that is harmless or an error.
+_FIX_THE_RANK = {
+    *("Reshape", "Transpose", "EnsureShape", "MatMul", "Conv2D", "MaxPool", "AvgPool"),
+    *("BlockLSTM", "BlockLSTMV2", "LSTMBlockCell"),
 }
 
 
@@ -35,6 +41,7 @@ class Op:
 
     def __call__(self, node: Node, inputs: Sequence[Any], name: str) -> list[Any]:
         attrs = {"name": name} | node.attrs
+        inputs = list(map(unsqueezed, inputs)) if node.op in _FIX_THE_RANK else inputs
         result = self.translate(*inputs, **{key: attrs[key] for key in self.reads & attrs.keys()})
         return result if isinstance(result, list) else [result]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.constants import constant, fold
-from keras_seqlayers.convert.symbolic.shapes import RULES, with_size
+from keras_seqlayers.convert.symbolic.shapes import ELEMENTWISE, RULES, with_size
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import Value, give_name, walk
 
@@ -37,7 +37,27 @@ def _shorten(value: Value) -> Value:
             x.op == value.op and value.altered([x.args[0], *value.args[1:]]) == x
         ):
             return x.args[0]
-    return value
+    return _before_squeeze(value) or value
+
+
+def unsqueezed(x: Value) -> Value:
+    return x.args[0] if x.op == "squeeze" else x
+
+
+def _before_squeeze(value: Value) -> Value | None:
+    """The op and then the squeeze, if the op needs only the known axes at the end."""
+    squeezed = [arg for arg in value.args if arg.op == "squeeze"]
+    if not squeezed or any(arg.shape != value.shape for arg in squeezed):
+        return None
+    if value.op in ("softmax", "log_softmax") and value["axis"] == value.rank - 1:
+        needed = 1
+    elif value.op in ELEMENTWISE or value.op == "dropout":
+        needed = max((arg.rank for arg in value.args if arg not in squeezed), default=0)
+    else:
+        return None
+    if None in sizes.known(value.shape[value.rank - needed :]):
+        return None
+    return squeezed[0].altered([rebuild(value, list(map(unsqueezed, value.args)))])
 
 
 def _only_renames(x: Value, reshaped: Value) -> bool:

@@ -6,11 +6,26 @@ axis, so where one meets an axis of an ordinary size, it can be computed at just
 
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.build import apply
-from keras_seqlayers.convert.symbolic.constants import constant
-from keras_seqlayers.convert.symbolic.patterns import as_comparison, range_size, trace, unit_reshape
-from keras_seqlayers.convert.symbolic.shapes import ELEMENTWISE, with_size
+from keras_seqlayers.convert.symbolic.constants import constant, scalar
+from keras_seqlayers.convert.symbolic.patterns import (
+    as_comparison,
+    range_size,
+    trace,
+    uncast,
+    unit_reshape,
+    without_floor,
+)
+from keras_seqlayers.convert.symbolic.shapes import ALONG_AXIS, ELEMENTWISE, axes_of, with_size
 from keras_seqlayers.convert.symbolic.sizes import Dim
-from keras_seqlayers.convert.symbolic.values import Value
+from keras_seqlayers.convert.symbolic.values import Value, walk
+
+
+def size_from(count: Value) -> Dim:
+    """The size that a scalar tensor gives, the same whether or not the graph keeps it above 0."""
+    count = uncast(count)
+    if count.op == "maximum" and 0 in map(scalar, count.args):
+        count = without_floor(count)
+    return sizes.measured(apply("maximum", build.cast(uncast(count), "int32"), 0))
 
 
 def width_of(dim: Dim) -> Value:
@@ -32,15 +47,45 @@ def sample(value: Value, axis: int, positions: Value) -> Value:
     x = value.args[0]
     if value.op == "broadcast_to":
         return build.broadcast_to(_sample_operand(x, axis + x.rank - value.rank, positions), shape)
+    if _is_prefix(value) and value["axis"] == axis:
+        last = constant(x.shape[axis] - 1)
+        return build.take(x, apply("maximum", apply("minimum", positions, last), 0), axis)
+    if value.op == "matmul" and axis < value.rank - 1 and value.args[1].rank == 2:
+        return build.make("matmul", sample(x, axis, positions), value.args[1])
+    if value.op in ALONG_AXIS and axis not in axes_of(value):
+        return build.make(
+            value.op, *(sample(y, axis, positions) for y in value.args), **value.params
+        )
     if value.op == "transpose":
         return build.transpose(sample(x, value["axes"][axis], positions), value["axes"])
     if value.op == "reshape" and (places := unit_reshape(value)):
         source = next(source for source, target in places.items() if target == axis)
         return build.reshape(sample(x, source, positions), shape)
-    if value.op == "flip" and value["axis"] == axis:
+    # A cut is narrower than its measured size if that exceeds the sequence, so its end is unknown.
+    if value.op == "flip" and value["axis"] == axis and _uncut_size(x, axis) is None:
         last = apply("subtract", width_of(value.shape[axis]), 1)
         return sample(x, axis, apply("subtract", last, positions))
     raise ValueError(f"the size of {value.name!r} depends on the data")
+
+
+def _is_prefix(value: Value) -> bool:
+    """Whether `value` is a sequence cut to a measured size."""
+    is_cut = value.op == "take" and value.args[1].op == "arange"
+    return is_cut and sizes.is_measured(value.shape[value["axis"]])
+
+
+def _uncut_size(x: Value, axis: int) -> Dim | None:
+    """The length of the sequence that was cut to give this axis, if one was."""
+    cuts = filter(_is_prefix, walk([x])) if sizes.is_measured(x.shape[axis]) else ()
+    alike = (cut for cut in cuts if cut.shape[cut["axis"]] == x.shape[axis])
+    return next((cut.args[0].shape[cut["axis"]] for cut in alike), None)
+
+
+def restore(x: Value, axis: int, fill: float) -> Value:
+    """`x`, if it comes from a sequence cut along this axis, filled up to that one's length."""
+    if (size := _uncut_size(x, axis)) is None:
+        return x
+    return build.move_axis(extend(build.move_axis(x, axis, 0), size, fill), 0, axis)
 
 
 def _sample_operand(x: Value, axis: int, positions: Value) -> Value:
@@ -63,12 +108,12 @@ def meet(operands: tuple[Value, ...], broadcasts: bool = True) -> list[Value]:
     return met
 
 
-def zero_extend(x: Value, size: Dim) -> Value:
-    """`x`, whose first axis is measured, with zeros after it up to `size`."""
+def extend(x: Value, size: Dim, fill: float = 0) -> Value:
+    """`x`, whose first axis is measured, with `fill` after it up to `size`."""
     positions = build.arange(size)
     rows = sample(x, 0, positions)
     present = apply("less", positions, width_of(x.shape[0]))
-    return apply("where", build.reshape(present, [size] + [1] * (x.rank - 1)), rows, 0)
+    return apply("where", build.reshape(present, [size] + [1] * (x.rank - 1)), rows, fill)
 
 
 def fit(x: Value, shape: list[Dim]) -> Value:

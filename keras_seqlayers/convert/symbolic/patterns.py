@@ -7,9 +7,10 @@ import numpy as np
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.constants import scalar
 from keras_seqlayers.convert.symbolic.sizes import Dim
-from keras_seqlayers.convert.symbolic.values import Value
+from keras_seqlayers.convert.symbolic.values import Value, walk
 
 _WIDE_INTEGERS = ("int32", "int64")
+_KEEP_SIGN = ("cast", "reshape", "sign", "sum", "max", "add", "floor_divide", "minimum", "maximum")
 
 
 def keeps_numbers(cast: Value) -> bool:
@@ -170,6 +171,21 @@ def reduced_lengths(value: Value, op: str = "max") -> Value | None:
     if value.rank or source.op != op or source.args[0].rank != 1:
         return None
     return as_vector(source.args[0])
+
+
+def is_longest_length(value: Value) -> bool:
+    """Whether a scalar is the largest of some lengths that cannot be negative."""
+
+    def is_count(x: Value) -> bool:
+        if x.op == "constant":
+            return x.data.dtype != object and bool((x.data >= 0).all())
+        return x.dtype == "bool" or x.op == "abs" or (x.op == "input" and not x.is_float)
+
+    def sources(x: Value) -> tuple[Value, ...]:
+        return x.args if x.op in _KEEP_SIGN else ()
+
+    terms = walk([value], sources) if reduced_lengths(value) else []
+    return bool(terms) and all(sources(x) or is_count(x) for x in terms)
 
 
 def without_floor(value: Value) -> Value:

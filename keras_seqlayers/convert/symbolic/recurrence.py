@@ -41,7 +41,9 @@ class LSTM:
     @property
     def value(self) -> Value:
         state = (ABSENT, ABSENT) if all(map(is_zero, (self.h, self.c))) else (self.h, self.c)
-        args = (self.x, *state, self.lengths, *self.weights)
+        is_shared = self.lengths.shape == (1,) != self.x.shape[:1]
+        lengths = build.reshape(self.lengths, ()) if is_shared else self.lengths
+        args = (self.x, *state, lengths, *self.weights)
         value = Value("lstm" if self.x.rank == 3 else "lstm_cell", args, params=self.options)
         value.name = self.name
         return value

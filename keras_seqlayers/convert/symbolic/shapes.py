@@ -53,7 +53,7 @@ def same_shape(first: Shape, second: Shape) -> list[Dim]:
 
 
 @_rule(*UNARY, "softmax", "log_softmax", "cumsum", "cumprod", "flip", "reverse_sequence")
-@_rule("dropout", "batch_norm")
+@_rule("dropout", "batch_norm", "squeeze")
 def _unchanged(x: Value, *_: Value, **__: Any) -> Spec:
     return x.shape, x.dtype
 

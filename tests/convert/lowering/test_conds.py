@@ -4,7 +4,7 @@ import tensorflow as tf
 
 import keras_seqlayers as ksl
 from tests.convert import recurrent_graphs as rnn
-from tests.convert.oracle import Written, normal, reloaded, variable
+from tests.convert.oracle import Written, integers, normal, reloaded, variable
 
 X = normal(3, 5, 4)
 both_versions = pytest.mark.parametrize("v2", [False, True], ids=["Switch", "If"])
@@ -21,6 +21,21 @@ def test_crf_decodes_at_every_length(v2):
     assert model.import_report.rows_independent
     others = [(X[:, :1], np.int32([1, 1, 0])), (X[:, :2], np.int32([2, 0, 1]))]
     graph.check(*others, model=reloaded(model))
+
+
+def test_crf_scores_a_path_at_every_length():
+    def function(scores, tags):
+        def one():
+            places = tf.concat([tf.range(tf.shape(tags)[0])[:, None], tags], 1)
+            return tf.gather_nd(tf.squeeze(scores, [1]), places)
+
+        def many():
+            return tf.reduce_sum(tf.gather(scores, tags, batch_dims=2), 1)
+
+        return tf.cond(tf.equal(tf.shape(scores)[1], 1), one, many)
+
+    tags = integers(4, 3, 5)
+    Written(function, X, tags).check((X[:, :1], tags[:, :1]))
 
 
 @pytest.mark.parametrize("steps", [1, 3])

@@ -299,6 +299,96 @@ def test_mask_as_wide_as_the_longest_word_is_reshaped_like_its_characters():
     graph.check((normal(1, 3, 1, 4), np.int32([[0, 1, 1]])))
 
 
+def test_sequence_cut_to_the_longest_row_is_reduced_or_meets_an_ordinary_shape():
+    def function(x, lengths):
+        longest = tf.reduce_max(lengths)
+        cut, mask = x[:, :longest], tf.sequence_mask(lengths, dtype=x.dtype)[..., None]
+        scores = tf.nn.softmax(tf.slice(x, [0, 0, 0], [-1, longest, -1]) @ variable("w", 4, 2))
+        return (
+            tf.reduce_sum(cut * mask, 1),
+            tf.reduce_max(
+                cut - 9 * (1 - tf.sequence_mask(lengths, longest, x.dtype)[..., None]), 1
+            ),
+            tf.reduce_min(scores, 1),
+            tf.reduce_prod(swap(cut), [0, 2]),
+        )
+
+    graph = Written(function, X, LENGTHS)
+    graph.check(LONGER, (X, LENGTHS * 0), model=reloaded(graph.imported()))
+    Written(lambda x, n: x * x[:, : tf.reduce_max(n)], *LONGER).check((X, LENGTHS // 4))
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x[:, : tf.reduce_max(n)] + 1,
+        lambda x, n: tf.reduce_sum(x[:, : tf.reduce_max(n - 1)], 1),  # -1 counts from the end
+        lambda x, n: tf.reduce_sum(x[:, : tf.reduce_max(n + 2)][:, ::-1], 1),
+    ],
+)
+def test_other_cuts_to_the_longest_row_are_refused(function):
+    with pytest.raises(ksl.GraphImportError, match=r"depends on the data.*`outputs=.*`inputs="):
+        Written(function, X, LENGTHS).imported()
+
+
+def test_lists_are_written_at_an_offset_from_the_counter():
+    def function(x):
+        steps = tf.shape(x)[1]
+
+        def body(t, lists):
+            places = t, t - 1, steps - 1 - t
+            return t + 1, [a.write(i, x[:, t]) for a, i in zip(lists, places, strict=True)]
+
+        lists = [tf.TensorArray(x.dtype, steps, element_shape=[None, 4]) for _ in range(3)]
+        return [a.stack() for a in tf.while_loop(lambda t, _: t < steps, body, (1, lists))[1]]
+
+    Written(function, X).check(LONGER[:1])
+
+
+@pytest.mark.parametrize(("start", "limited"), [(0, False), (1, False), (1, True)])
+def test_all_rows_stop_at_one_step_that_the_data_gives(start, limited):
+    def function(x, lengths):
+        cell = rnn.block_cell(rnn.lstm_weights("cell", 4, 3))
+        return tf.while_loop(
+            lambda t, _: t < lengths[0],
+            lambda t, state: (t + 1, cell(x[:, t], state)[1]),
+            (start, (x[:, 0, :3], x[:, 0, 1:])),
+            maximum_iterations=tf.shape(x)[1] if limited else None,
+        )[1]
+
+    assert "BlockLSTM" in kinds(Written(function, X, LENGTHS).check(LONGER, (X, LENGTHS * 0)))
+
+
+def test_loop_stops_at_the_width_of_a_mask():
+    def function(x, lengths):
+        width = tf.shape(tf.sequence_mask(lengths))[1]
+        body = lambda t, total: (t + 1, total + x[:, t])  # noqa: E731
+        start, steps = (0, x[:, 0]), tf.shape(x)[1]
+        return tf.while_loop(lambda t, _: t < width, body, start, maximum_iterations=steps)[1]
+
+    Written(function, X, LENGTHS).check(LONGER)
+
+
+def test_final_state_of_a_loop_over_a_sequence_cut_to_the_longest_row():
+    def function(x, lengths):
+        cell = rnn.block_cell(rnn.lstm_weights("cell", 4, 3))
+        return run(cell, x[:, : tf.reduce_max(lengths)], (3, 3), lengths)[1]
+
+    assert "BlockLSTM" in kinds(Written(function, X, LENGTHS).check(LONGER))
+
+
+def test_the_masks_of_all_gates_come_from_one_dropout():
+    def function(x):
+        ones = tf.ones_like(x[:, 0])
+        return [x * tf.nn.dropout(ones, 0.5)[:, None] for _ in range(4)]
+
+    model = Written(function, X).imported()
+    assert kinds(model).count("Dropout") == 1
+    assert_equal(model(X), [X] * 4)
+    assert len({keras.ops.convert_to_numpy(y).tobytes() for y in model(X, training=True)}) == 4
+
+
 def until_small(x):
     return tf.while_loop(lambda y: tf.reduce_max(y) > 0.1, lambda y: y / 2, [x], name="halving")[0]
 

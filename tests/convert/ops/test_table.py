@@ -52,6 +52,22 @@ def test_an_empty_batch_gives_empty_results():
     assert_equal(graph.imported()(X[:0]), graph.expected())
 
 
+def test_squeeze_with_no_axes_drops_an_unknown_size_of_one():
+    def function(x):
+        scores = tf.nn.softmax(tf.squeeze(x[:, :1]) + variable("bias", 6))
+        return scores, tf.squeeze(x[..., :1]) > 0, tf.reshape(tf.squeeze(x[:, :1]), [-1, 2, 3])
+
+    graph = Written(function, X)
+    graph.check([X[:1]], [X[:, :1]], [X[:1, :1]])
+    assert_equal(graph.imported().predict(X, len(X) - 1, verbose=0), graph.expected())
+
+
+def test_squeeze_with_no_axes_raises_where_later_ops_would_see_another_rank():
+    graph = Written(lambda x: tf.reduce_sum(tf.squeeze(x), 0), X)
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=r"Squeeze|Reshape"):
+        compiled(graph.check())([X[:1]])
+
+
 def refusal(graph_def, output):
     with pytest.raises(ksl.GraphImportError) as error:
         ksl.import_tf_graph(graph_def, outputs=[output.name])

@@ -57,8 +57,6 @@ class Bidirectional(Container):
         (2, 5, 8)
     """
 
-    trainable: bool
-
     def __init__(
         self,
         layer: Layer,
@@ -85,20 +83,20 @@ class Bidirectional(Container):
         self.go_backwards = layer.go_backwards
         self.stateful = layer.stateful
         if not self.trainable:
-            self.trainable = False  # the setter reaches the two layers
+            self.forward_layer.trainable = self.backward_layer.trainable = False
 
     def build(self, input_shape: Shape) -> None:
-        self._check_rank(input_shape)
-        for layer in (self.forward_layer, self.backward_layer):
-            if not layer.built:
-                layer.build(tuple(input_shape))
+        self._build_layers(tuple(input_shape))
 
-    def _check_rank(self, shape: Shape) -> None:
+    def _build_layers(self, shape: Shape) -> None:
         if len(shape) < 3 or any(map(tree.is_nested, shape)):
             raise ValueError(
                 "`sequences` must be one tensor with batch, time and feature axes. "
-                f"Received: sequences.shape={tuple(shape)}"
+                f"Received: sequences.shape={shape}"
             )
+        for layer in (self.forward_layer, self.backward_layer):
+            if not layer.built:
+                layer.build(shape)
 
     def call(
         self,
@@ -183,7 +181,7 @@ class Bidirectional(Container):
         sequence_length: Any = None,
         **_: Any,
     ) -> Any:
-        self._check_rank(sequences.shape)
+        self._build_layers(tuple(sequences.shape))
         check_mask(mask, sequences.shape, self.data_format)
         forward, backward = (
             layer.compute_output_spec(sequences, **kwargs)
@@ -214,7 +212,12 @@ class Bidirectional(Container):
     @classmethod
     def arguments_from_config(cls, config: dict[str, Any]) -> dict[str, Any]:
         keys = ("layer", "backward_layer")
-        return config | {key: keras.saving.deserialize_keras_object(config[key]) for key in keys}
+        loaded = {key: keras.saving.deserialize_keras_object(config[key]) for key in keys}
+        # A layer that came built may be shared. Keras defers its build, so it would now be copied.
+        layer, build_config = loaded["layer"], config["layer"].get("build_config")
+        if build_config and not layer.built and not layer.name.startswith("forward_"):
+            layer.build_from_config(build_config)
+        return config | loaded
 
 
 def _check_recurrent(name: str, layer: Any) -> Layer:

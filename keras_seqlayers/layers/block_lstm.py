@@ -8,13 +8,15 @@ from keras import constraints, initializers, ops, regularizers
 
 from keras_seqlayers import lstm
 from keras_seqlayers.layers import lstm_checks as checks
-from keras_seqlayers.layers.masks import check_mask, with_mask
-from keras_seqlayers.layers.saved_format import VersionedLayer, register
+from keras_seqlayers.layers.masks import check_mask, combine, with_mask
+from keras_seqlayers.layers.saved_format import register
+from keras_seqlayers.layers.sequence_layer import SequenceLayer
 from keras_seqlayers.layers.time_axis import (
     AXES,
     Shape,
     Tensor,
     check_data_format,
+    length_mask,
     mask_format,
     reformat,
     reformat_shape,
@@ -30,7 +32,7 @@ _WEIGHT_OPTIONS = {
 
 
 @register
-class BlockLSTM(VersionedLayer):
+class BlockLSTM(SequenceLayer):
     """An LSTM with the options and outputs of TensorFlow's `BlockLSTM` op.
 
     At a masked step the state is held and every output is zero. The weights have the layout of
@@ -60,7 +62,8 @@ class BlockLSTM(VersionedLayer):
         initial_state: `[h, c]`, each (batch, units). Zeros by default.
         mask: (batch, time), or (time, batch) for `"time_major"`. False at padding.
         sequence_length: How many steps count: one integer, or one for each row. It combines
-            with the mask, and the output carries the result.
+            with the mask, and the output carries the result. A number or NumPy array outside
+            0 to time is an error; a tensor is clipped to that range.
         training: Whether dropout applies.
 
     Example:
@@ -228,13 +231,15 @@ class BlockLSTM(VersionedLayer):
     ) -> Any:
         mask = sequences_mask if mask is None else mask
         self._check_call(sequences, initial_state, mask, sequence_length)
-        x = reformat(ops.cast(sequences, self.compute_dtype), self.data_format, "time_major")
-        steps, batch, features = ops.shape(x)
-        real = self._real_steps(mask, sequence_length, steps, batch)
+        x = reformat(sequences, self.data_format, "time_major")
+        _, batch, features = ops.shape(x)
+        real = self._real_steps(x, mask, sequence_length)
         if self.go_backwards:
             x, real = ops.flip(x, 0), None if real is None else ops.flip(real, 0)
         if training and self.dropout:
             x = x * self._keep_factors(self.dropout, (batch, features), self.compute_dtype)
+        # Every cast comes last, since on Torch any other op may turn float64 into float32.
+        x = ops.cast(x, self.compute_dtype)
 
         column = None if real is None else ops.expand_dims(real, -1)
         arguments = self._cell(batch, training), x, column, self._start(initial_state, batch)
@@ -269,18 +274,15 @@ class BlockLSTM(VersionedLayer):
         if lengths is not None:
             checks.check_lengths(lengths, steps, batch)
 
-    def _real_steps(self, mask: Tensor, lengths: Any, steps: Any, batch: Any) -> Tensor | None:
+    def _real_steps(self, x: Tensor, mask: Tensor, lengths: Any) -> Tensor | None:
         """The mask and the lengths combined, as (time, batch)."""
         if mask is not None:
             mask = reformat(ops.cast(mask, "bool"), mask_format(self.data_format), "time_major")
-        if lengths is None:
-            return mask
-        lengths = ops.broadcast_to(ops.cast(ops.convert_to_tensor(lengths), "int32"), (batch,))
-        within = ops.arange(steps, dtype="int32")[:, None] < lengths
-        return within if mask is None else ops.logical_and(within, mask)
+        return mask if lengths is None else combine(length_mask(lengths, x, "time_major"), mask)
 
     def _keep_factors(self, rate: float, shape: Shape, dtype: str) -> Tensor:
-        return keras.random.dropout(ops.ones(shape, dtype), rate, seed=self.seed_generator)
+        factors = keras.random.dropout(ops.ones(shape, dtype), rate, seed=self.seed_generator)
+        return ops.cast(factors, dtype)
 
     def _cell(self, batch: Any, training: bool | None) -> lstm.Cell:
         wide, keep = self._state_dtype, None
@@ -293,7 +295,7 @@ class BlockLSTM(VersionedLayer):
         return lstm.Cell(
             kernel=ops.cast(self.kernel.value, self.compute_dtype),
             recurrent_kernel=ops.cast(self.recurrent_kernel.value, self.compute_dtype),
-            bias=bias,
+            bias=ops.cast(bias, wide),
             peephole=None if self.peephole is None else ops.cast(self.peephole.value, wide),
             recurrent_keep=keep,
             clip=self.cell_clip if self.cell_clip and self.cell_clip > 0 else None,
@@ -305,7 +307,7 @@ class BlockLSTM(VersionedLayer):
             zeros = ops.zeros((batch, self.units), self._state_dtype)
             return lstm.State(zeros, zeros)
         # A copy, since Torch assigns to the state variables in place before the backward pass.
-        return lstm.State(*(ops.copy(ops.cast(value, self._state_dtype)) for value in given))
+        return lstm.State(*(ops.cast(ops.copy(value), self._state_dtype) for value in given))
 
     def _output(self, sequence: Tensor, real: Tensor | None) -> Tensor:
         sequence = reformat(ops.cast(sequence, self.compute_dtype), "time_major", self.data_format)

@@ -6,11 +6,12 @@ import keras
 from keras import ops, tree
 
 from keras_seqlayers.layers.inner_layer import all_layers
+from keras_seqlayers.layers.sequence_layer import SequenceLayer
 from keras_seqlayers.layers.symbolic_masks import AttachesMasks
 from keras_seqlayers.layers.time_axis import Shape
 
 
-class Container(AttachesMasks):
+class Container(AttachesMasks, SequenceLayer):
     """A layer that casts nothing, and offers the state of the stateful layers inside it."""
 
     def __init__(self, dtype: Any = None, **kwargs: Any) -> None:

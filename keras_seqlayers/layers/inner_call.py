@@ -7,7 +7,13 @@ from typing import Any
 from keras import ops, tree
 from keras.layers import Layer
 
-from keras_seqlayers.layers.inner_layer import input_format, reverses_time, sequence_outputs
+from keras_seqlayers.layers.inner_layer import (
+    GLOBAL_POOLING,
+    input_format,
+    restarts_time,
+    reverses_time,
+    sequence_outputs,
+)
 from keras_seqlayers.layers.masks import combine, fits, mask_of, sizes_agree, with_mask
 from keras_seqlayers.layers.time_axis import AXES, Tensor, mask_format
 
@@ -43,8 +49,12 @@ class Call:
         self.inputs: Any = self.args[0] if self.args else None
         self.takes_mask = "mask" in names[len(self.args) :]
         self.masks = self._given_masks()
-        if self.masks is None:
-            self.masks = self._dropped_mask()
+        flat, masks = tree.flatten(self.inputs), tree.flatten(self.masks)
+        if len(masks) == len(flat) and any(mask is None for mask in masks):
+            masks = [
+                self.dropped_mask(x) if m is None else m for x, m in zip(flat, masks, strict=True)
+            ]
+            self.masks = tree.pack_sequence_as(self.inputs, masks)
         first = next((mask for mask in tree.flatten(self.masks) if mask is not None), None)
         self.mask = None if first is None else ops.cast(first, "bool")
 
@@ -58,14 +68,15 @@ class Call:
             return combine(ops.cast(passed, "bool"), ops.cast(attached, "bool"))
         return passed
 
-    def _dropped_mask(self) -> Tensor | None:
+    def dropped_mask(self, sequence: Tensor) -> Tensor | None:
+        """The mask for an argument that came without one. See `Padding.latest_mask`."""
         mask, scope_format = self.padding.latest_mask, self.padding.data_format
         data_format = input_format(self.layer) or scope_format
-        if mask is None or len(getattr(self.inputs, "shape", ())) < 3:
+        if mask is None or len(getattr(sequence, "shape", ())) < 3:
             return None
         if len(mask.shape) != 2 or mask_format(data_format) != mask_format(scope_format):
             return None
-        return _if_same_steps(mask, self.inputs, data_format)
+        return _if_same_steps(mask, sequence, data_format)
 
     @property
     def data_format(self) -> str:
@@ -84,9 +95,12 @@ class Call:
         return with_missing_masks(outputs, tree.flatten(self.own_mask(self.inputs, self.masks)))
 
     def remember_mask(self, outputs: Any) -> None:
-        if self.padding.one_sequence:
+        output = tree.flatten(outputs)[0]
+        # A summary of the sequence changes nothing for the branches that still hold its steps.
+        summary = len(getattr(output, "shape", ())) < 3 or isinstance(self.layer, GLOBAL_POOLING)
+        if self.padding.one_sequence and not (summary and mask_of(output) is None):
             forgotten = reverses_time(self.layer)  # the next operation may flip it back
-            self.padding.latest_mask = None if forgotten else mask_of(tree.flatten(outputs)[0])
+            self.padding.latest_mask = None if forgotten else mask_of(output)
 
 
 def with_missing_masks(outputs: Any, masks: list[Tensor | None]) -> Any:
@@ -100,6 +114,8 @@ def with_missing_masks(outputs: Any, masks: list[Tensor | None]) -> Any:
 
 def carried_masks(layer: Layer, outputs: Any, mask: Tensor, data_format: str) -> list[Tensor]:
     """For each flat output, the input's mask if that output still has the input's steps."""
+    if restarts_time(layer):
+        return [None] * len(tree.flatten(outputs))
     if reverses_time(layer):
         mask = ops.flip(mask, AXES[mask_format(data_format)][1])
     return [

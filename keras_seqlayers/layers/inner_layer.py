@@ -19,9 +19,11 @@ GLOBAL_AVERAGE = (
     layers.GlobalAveragePooling2D,
     layers.GlobalAveragePooling3D,
 )
+GLOBAL_POOLING = GLOBAL_MAX + GLOBAL_AVERAGE
 
 _ALONG_TIME = (
     layers.Conv1D,
+    layers.Conv1DTranspose,
     layers.DepthwiseConv1D,
     layers.SeparableConv1D,
     layers.MaxPooling1D,
@@ -91,13 +93,28 @@ def _first_format(parts: list[Any]) -> str | None:
 
 
 def ends_time(layer: Layer | None) -> bool:
-    """Whether `layer` is known to consume its input's time axis."""
+    """Whether `layer` is known to return no time axis."""
     if isinstance(layer, keras.Sequential):
-        return any(map(ends_time, layer.layers))
+        for part in reversed(layer.layers):
+            if ends_time(part):
+                return True
+            if restarts_time(part) or isinstance(part, layers.Reshape):
+                break
+        return False
     if isinstance(layer, keras.Function):
-        return ends_time(layer.operations[-1])
-    pools = isinstance(layer, (*GLOBAL_MAX, *GLOBAL_AVERAGE, layers.Flatten))
+        last = layer.operations[-1]
+        return ends_time(last) and (len(layer.outputs) == 1 or getattr(last, "return_state", False))
+    pools = isinstance(layer, (*GLOBAL_POOLING, layers.Flatten))
     return pools or not getattr(layer, "return_sequences", True)
+
+
+def restarts_time(layer: Layer | None) -> bool:
+    """Whether `layer` makes steps of its own, as a decoder does, to which no input mask applies."""
+    if isinstance(layer, keras.Sequential):
+        return not ends_time(layer) and any(ends_time(x) or restarts_time(x) for x in layer.layers)
+    if isinstance(layer, keras.Function):
+        return any(map(restarts_time, layer.operations))
+    return isinstance(layer, layers.RepeatVector) or getattr(layer, "restarts_time", False)
 
 
 def reverses_time(layer: Layer | None) -> bool:

@@ -6,7 +6,12 @@ import keras
 from keras import ops, tree
 from keras.layers import Layer
 
-from keras_seqlayers.layers.inner_layer import ends_time, has_softmax, sequence_outputs
+from keras_seqlayers.layers.inner_layer import (
+    ends_time,
+    has_softmax,
+    restarts_time,
+    sequence_outputs,
+)
 from keras_seqlayers.layers.masks import attach_mask, fill_masked, reduce_mask
 from keras_seqlayers.layers.saved_format import register
 from keras_seqlayers.layers.sequence_wrapper import SequenceWrapper
@@ -60,7 +65,7 @@ class LastTimeStep(SequenceWrapper):
         outputs, masks = self.run_masked(inputs, mask, kwargs)
         flat = tree.flatten(outputs)
         for index in self._sequences(outputs):
-            if mask is not None and masks[index] is None:
+            if mask is not None and masks[index] is None and not restarts_time(self.layer):
                 raise ValueError(
                     f"`layer` must keep the length of a masked sequence, or give its output a "
                     f"mask that fits. Received: a mask of shape {tuple(mask.shape)} and an output "

@@ -9,7 +9,12 @@ import numpy as np
 from keras import ops, tree
 from keras.layers import Layer
 
-from keras_seqlayers.layers.inner_layer import ends_time, reverses_time, sequence_outputs
+from keras_seqlayers.layers.inner_layer import (
+    ends_time,
+    restarts_time,
+    reverses_time,
+    sequence_outputs,
+)
 from keras_seqlayers.layers.masks import attach_mask, combine, mask_of, masks_for, with_mask
 from keras_seqlayers.layers.saved_format import register
 from keras_seqlayers.layers.sequence_wrapper import SequenceWrapper
@@ -43,6 +48,7 @@ class MaskZero(SequenceWrapper):
 
     mask_value: float
     go_backwards: bool
+    restarts_time: bool
 
     def __init__(
         self,
@@ -58,6 +64,7 @@ class MaskZero(SequenceWrapper):
         self.mask_value = int(mask_value) if isinstance(mask_value, Integral) else float(mask_value)
         self.return_sequences = not ends_time(layer)
         self.go_backwards = reverses_time(layer)
+        self.restarts_time = restarts_time(layer)
         self.note_outputs([self.return_sequences])
 
     def input_mask(self, inputs: Tensor) -> Tensor:
@@ -121,8 +128,8 @@ def _differs(inputs: Tensor, value: float) -> Tensor:
     if keras.backend.is_float_dtype(dtype):
         if math.isnan(value):
             return ops.equal(inputs, inputs)
-        return ops.not_equal(inputs, ops.convert_to_tensor(np.array(value, dtype), dtype))
-    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    if not low <= value <= high or value != int(value):
-        return ops.ones_like(inputs, dtype="bool")  # a cast would turn -1 into 255, or 0.5 into 0
+    else:
+        low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if not low <= value <= high or value != int(value):
+            return ops.ones_like(inputs, dtype="bool")  # a cast turns -1 into 255, or 0.5 into 0
     return ops.not_equal(inputs, ops.convert_to_tensor(np.array(value, dtype), dtype))

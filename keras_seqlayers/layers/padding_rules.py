@@ -12,6 +12,7 @@ from keras_seqlayers.layers.inner_layer import (
     ATTENTION,
     GLOBAL_AVERAGE,
     GLOBAL_MAX,
+    GLOBAL_POOLING,
     STOCK_RECURRENT,
     is_custom,
 )
@@ -92,18 +93,37 @@ def _output_before_any_step(call: Call) -> Tensor | None:
 def _attention(call: Call) -> Any:
     """Multi-head attention, which has a mask argument for each of its tensors."""
     value = call.args[1] if len(call.args) > 1 else call.kwargs["value"]
-    for name in ("query_mask", "value_mask") if value is call.inputs else ("query_mask",):
+    value_mask = call.mask if value is call.inputs else call.dropped_mask(value)
+    for name, mask in (("query_mask", call.mask), ("value_mask", value_mask)):
         if call.kwargs.get(name) is None:
-            call.kwargs[name] = call.mask
+            call.kwargs[name] = mask
     return with_missing_masks(call.run(call.inputs), [call.mask])
 
 
 def _softmax(call: Call) -> Tensor:
     """`Softmax`, which would broadcast a sequence's mask against the last axes."""
-    if mask_of(call.inputs) is None:
+    # Attention's scores have more axes, or come with a mask that is meant for the last ones.
+    scores = len(call.inputs.shape) > 3 or len(call.args) > 1 or call.kwargs.get("mask") is not None
+    if call.mask is None or (scores and mask_of(call.inputs) is None):
         return call.as_usual()
     real = align(call.mask, call.inputs, call.padding.data_format)
     return with_mask(call.run(call.inputs, real), call.mask)
+
+
+def _merging(call: Call) -> Tensor:
+    """`Add`, `Concatenate` and the like, which need a mask on every input, and features last."""
+    data_format = call.padding.data_format
+    all_masked = all(mask is not None for mask in tree.flatten(mask_of(call.inputs)))
+    if call.mask is None or (all_masked and data_format != "channels_first"):
+        return call.as_usual()
+    outputs = call.run([with_mask(x, None) for x in call.inputs])
+    mask_axes = (*AXES[data_format], *range(2, len(call.mask.shape)))
+    if (
+        isinstance(call.layer, layers.Concatenate)
+        and call.layer.axis % len(outputs.shape) in mask_axes
+    ):
+        return call.with_own_masks(outputs)
+    return with_mask(outputs, combine(*call.masks))
 
 
 def _batch_normalization(call: Call) -> Tensor:
@@ -125,11 +145,25 @@ def _convolution(call: Call) -> Any:
     return with_mask(outputs, _window_mask(call, outputs, call.layer.kernel_size[0]))
 
 
+def _transposed_convolution(call: Call) -> Any:
+    """An output step is real if it lies in the stretch that a real input step writes to."""
+    if call.mask is None or len(call.mask.shape) != 2:
+        return _other(call)
+    layer, stride = call.layer, call.layer.strides[0]
+    outputs = call.run(fill_masked(call.inputs, call.mask, call.data_format))
+    width = (layer.kernel_size[0] - 1) * layer.dilation_rate[0] + 1
+    overhang = max(width - stride, 0) if layer.padding == "valid" else 0
+    steps = ops.arange(ops.shape(outputs)[AXES[call.data_format][1]], dtype="int32")
+    sources = (steps[:, None] - ops.arange(overhang + 1, dtype="int32")) // stride
+    sources = ops.clip(sources, 0, ops.shape(call.mask)[1] - 1)
+    return with_mask(outputs, ops.any(ops.take(call.mask, sources, axis=1), axis=-1))
+
+
 def _pooling(call: Call) -> Any:
     if call.mask is None:
         return call.run(call.inputs)
     outputs = _pool_real(call)
-    if len(call.mask.shape) != 2 or isinstance(call.layer, GLOBAL_MAX + GLOBAL_AVERAGE):
+    if len(call.mask.shape) != 2 or isinstance(call.layer, GLOBAL_POOLING):
         return outputs
     return with_mask(outputs, _window_mask(call, outputs, call.layer.pool_size[0]))
 
@@ -190,13 +224,25 @@ _CONVOLUTIONS = (
     layers.SeparableConv1D,
     layers.SeparableConv2D,
 )
+_TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
+_MERGING = (
+    layers.Add,
+    layers.Subtract,
+    layers.Multiply,
+    layers.Average,
+    layers.Maximum,
+    layers.Minimum,
+    layers.Concatenate,
+)
 _RULES = (
     (STOCK_RECURRENT, _recurrent),
     ((layers.BatchNormalization,), _batch_normalization),
     ((layers.Embedding, layers.Masking), _mask_maker),
     (ATTENTION, _attention),
     ((layers.Softmax,), _softmax),
+    (_MERGING, _merging),
     (_CONVOLUTIONS, _convolution),
+    (_TRANSPOSED, _transposed_convolution),
     (_MAX_POOLING + _AVERAGE_POOLING, _pooling),
     ((layers.UpSampling1D, layers.Cropping1D, layers.ZeroPadding1D), _resampling),
     ((layers.Permute,), _permutation),

@@ -12,16 +12,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from keras import layers, ops, regularizers, tree
+from keras import backend, layers, ops, regularizers, tree
 from keras.layers import Layer
 
 from keras_seqlayers.layers.inner_call import Call, Padding, spread
-from keras_seqlayers.layers.inner_layer import all_layers, is_custom
+from keras_seqlayers.layers.inner_layer import all_layers, entry_mask, is_custom
 from keras_seqlayers.layers.masks import combine, fill_masked, fits, mask_of, masks_for, reduce_mask
 from keras_seqlayers.layers.padding_rules import rule_for
 from keras_seqlayers.layers.saved_format import VersionedLayer
 from keras_seqlayers.layers.symbolic_masks import AttachesMasks
-from keras_seqlayers.layers.time_axis import AXES, Tensor, mask_format
+from keras_seqlayers.layers.time_axis import AXES, Tensor, length_mask, mask_format
 
 _current = threading.local()
 _lock = threading.Lock()
@@ -59,17 +59,17 @@ def layers_to_guard(root: Layer, masked: bool) -> list[Layer]:
         return [
             layer
             for layer in found
-            if _always_guarded(layer)
+            if always_guarded(layer)
             or (masked and rule_for(layer, layer.supports_masking) is not None)
         ]
 
 
 def is_plain(root: Layer) -> bool:
     """Whether `root`, given no mask, needs no scope and returns no mask."""
-    return not any(_always_guarded(layer) or _may_make_mask(layer) for layer in all_layers(root))
+    return not any(always_guarded(layer) or _may_make_mask(layer) for layer in all_layers(root))
 
 
-def _always_guarded(layer: Layer) -> bool:
+def always_guarded(layer: Layer) -> bool:
     return layer.activity_regularizer is not None or id(layer) in _hooks
 
 
@@ -88,16 +88,25 @@ def _is_one_sequence(inputs: Any, kwargs: dict[str, Any]) -> bool:
 def padding_scope(guarded: list[Layer], padding: Padding) -> Iterator[None]:
     """Route the calls of the `guarded` layers through their rules, in this thread."""
     outer = getattr(_current, "padding", None)
+    with hooked(guarded):
+        try:
+            _current.padding = padding if outer is None else _nest(padding, outer)
+            yield
+        finally:
+            _current.padding = outer
+
+
+@contextmanager
+def hooked(guarded: list[Layer]) -> Iterator[None]:
+    """Take over the `guarded` layers' calls. Outside a scope, only activity losses change."""
     with _lock:
         for layer in guarded:
             if id(layer) not in _hooks:
                 _hooks[id(layer)] = _Hook(layer)
             _hooks[id(layer)].users += 1
     try:
-        _current.padding = padding if outer is None else _nest(padding, outer)
         yield
     finally:
-        _current.padding = outer
         with _lock:
             for layer in guarded:
                 _hooks[id(layer)].users -= 1
@@ -111,6 +120,15 @@ def _nest(inner: Padding, outer: Padding) -> Padding:
         rows = combine(inner.real_rows, spread(rows, inner.real_rows))
     rows = inner.real_rows if rows is None else rows
     return replace(inner, real_rows=rows, batch_size=outer.batch_size)
+
+
+def _own_padding(call: Call) -> Padding:
+    """What a wrapper around one of this package's layers would know."""
+    mask = combine(call.mask, entry_mask(call.layer, call.inputs))
+    first, lengths = tree.flatten(call.inputs)[0], call.kwargs.get("sequence_length")
+    if lengths is not None and "sequence_length" in call.layer.call_signature_parameters:
+        mask = combine(mask, length_mask(lengths, first, call.data_format))
+    return Padding(call.data_format, count_sequences(first, mask, call.data_format))
 
 
 @dataclass
@@ -164,14 +182,20 @@ class _Hook:
             outputs = rule(call)
             call.remember_mask(outputs)
         if self.regularizer is not None:
+            if padding is None and isinstance(self.layer, VersionedLayer):
+                padding = _own_padding(
+                    Call(self.layer, method, args, kwargs, Padding(), self.own_mask)
+                )
             for output in filter(ops.is_tensor, tree.flatten(outputs)):
                 self.layer.add_loss(self.activity_loss(output, padding))
         return outputs
 
     def activity_loss(self, output: Tensor, padding: Padding | None) -> Tensor:
         """Keras's loss, but over real steps only and for each sequence, not each folded row."""
+        # A sum in half precision overflows, and TensorFlow cannot add it to the main loss.
+        wide = backend.result_type(output.dtype, "float32")
         if not len(output.shape):
-            return self.regularizer(output)
+            return self.regularizer(ops.cast(output, wide))
         batch_size = ops.shape(output)[0]
         if padding is not None:
             batch_size = padding.batch_size
@@ -180,5 +204,5 @@ class _Hook:
                 output = fill_masked(output, mask, padding.data_format)
             if padding.real_rows is not None:
                 output = fill_masked(output, spread(padding.real_rows, output))
-        loss = self.regularizer(output)
+        loss = self.regularizer(ops.cast(output, wide))
         return ops.divide_no_nan(loss, ops.cast(batch_size, loss.dtype))

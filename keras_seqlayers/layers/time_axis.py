@@ -40,3 +40,11 @@ def reformat_shape(shape: Shape, source: str, target: str) -> Shape:
 def mask_format(data_format: str) -> str:
     """The format of a sequence's mask, which has no feature axis to put first."""
     return "time_major" if data_format == "time_major" else "channels_last"
+
+
+def length_mask(lengths: Any, sequence: Tensor, data_format: str) -> Tensor:
+    """The mask of the steps within `lengths`, which is one number or one for each row."""
+    batch, steps = (ops.shape(sequence)[axis] for axis in AXES[data_format])
+    lengths = ops.broadcast_to(ops.cast(ops.convert_to_tensor(lengths), "int32"), (batch,))
+    within = ops.arange(steps, dtype="int32")[:, None] < lengths
+    return reformat(within, "time_major", mask_format(data_format))

@@ -16,6 +16,7 @@ from keras_seqlayers.layers.inner_layer import (
     entry_mask,
     input_format,
     output_format,
+    restarts_time,
     starts_with_mask,
 )
 from keras_seqlayers.layers.masks import (
@@ -244,7 +245,7 @@ class TimeDistributedFF(Wrapper):
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         mask = combine(*masks_for(inputs, mask), self.input_mask(inputs))
-        if mask is not None and ends_time(self.layer):
+        if mask is not None and (ends_time(self.layer) or restarts_time(self.layer)):
             mask = reduce_mask(mask)
         return self.for_masked_outputs(mask)
 

@@ -123,3 +123,12 @@ def with_backward(merge_mode="concat", units=2, **options):
 def test_bad_input_is_named(attempt, message):
     with pytest.raises(ValueError, match=f"(?s){message}"):
         attempt()
+
+
+def test_a_built_layer_stays_shared_with_the_model_after_reloading(tmp_path):
+    x, lstm = normal(2, 3, 2), BlockLSTM(2)
+    lstm.build(x.shape)
+    model = keras.Sequential([keras.Input((None, 2)), lstm, Bidirectional(lstm)])
+    loaded = reloaded(model, tmp_path)
+    assert loaded.layers[0] is loaded.layers[1].forward_layer
+    close(loaded(x), model(x))

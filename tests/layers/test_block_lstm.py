@@ -196,6 +196,8 @@ def test_a_bad_argument_is_named(options):
         ("sequence_length", 2.5, "float"),
         ("sequence_length", 6, "6"),
         ("sequence_length", [1, -1], "-1"),
+        ("sequence_length", np.array([1, 6]), "6"),
+        ("sequence_length", np.int64(-1), "-1"),
     ],
 )
 def test_a_bad_call_argument_is_named(name, value, came, symbolic):
@@ -206,6 +208,27 @@ def test_a_bad_call_argument_is_named(name, value, came, symbolic):
         arguments["sequences"] = keras.Input(batch_shape=arguments["sequences"].shape)
     with pytest.raises(ValueError, match=f"`{name}` must .* Received: .*{came}"):
         layer(arguments.pop("sequences"), **arguments)
+
+
+def test_a_mask_passed_by_position_goes_on(rng):
+    assert_close(mask_of(BlockLSTM(2)(normal(rng, 4, 5, 3), None, MASK)), MASK, 0)
+
+
+def test_lengths_in_a_tensor_are_clipped(rng):
+    layer, x = BlockLSTM(2), normal(rng, 2, 3, 1)
+    clipped = layer(x, sequence_length=ops.convert_to_tensor([4, -1]))
+    assert_close(clipped, layer(x, sequence_length=[3, 0]), 0)
+
+
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype")
+@pytest.mark.parametrize("options", [{}, {"forget_bias": 0, "use_peephole": True}])
+def test_float64_agrees_with_float32(rng, options):
+    x = normal(rng, 4, 5, 3)
+    single, double = (BlockLSTM(2, dtype=dtype, **options) for dtype in ("float32", "float64"))
+    expected = single(x, mask=MASK)
+    double.build(x.shape)
+    double.set_weights(single.get_weights())
+    assert_close(double(x.astype("float64"), mask=MASK), expected, 1e-6)
 
 
 def test_a_stateful_layer_needs_its_batch_size():

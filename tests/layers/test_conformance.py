@@ -90,6 +90,9 @@ def test_docstring_example(cls):
 @every_format
 def test_build_makes_all_weights_and_shapes_are_inferred(make, data_format):
     layer, symbolic = make(data_format), input_for(X, data_format)
+    assert (
+        make(data_format).compute_output_shape(symbolic.shape) == make(data_format)(symbolic).shape
+    )
     layer.build(symbolic.shape)
     weights = [weight.path for weight in layer.trainable_weights]
     x = padded_input(data_format)
@@ -138,6 +141,27 @@ def test_masks_come_in_and_go_out(make, data_format):
 def test_padding_is_ignored_in_graphs_and_under_xla(make):
     model = model_around(make("channels_last"), "channels_last")
     assert_padding_is_ignored(model, X, runs=COMPILED)
+
+
+@every_layer
+@every_format
+def test_activity_loss_is_for_each_sequence_with_real_steps(make, data_format):
+    layer = make(data_format, activity_regularizer=keras.regularizers.L2(1))
+    outputs = layer(padded_input(data_format))
+    close(sum(layer.losses), np.square(array(outputs)).sum() / MASK.any(axis=1).sum())
+
+
+def test_activity_loss_does_not_overflow_in_half_precision(mixed_float16):
+    layer = ksl.TimeDistributedFF(layers.Identity(activity_regularizer=keras.regularizers.L2(1)))
+    layer(np.full((1, 2, 1), 1000, "float32"))
+    close(sum(layer.losses), 2e6)
+
+
+@every_layer
+def test_a_layer_made_untrainable_has_nothing_to_train(make):
+    model = keras.Sequential([input_for(X), make("channels_last", trainable=False)])
+    assert model.trainable_weights == []
+    assert not any(weight.trainable for weight in model.weights)
 
 
 @every_layer

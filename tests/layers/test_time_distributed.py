@@ -97,6 +97,36 @@ def test_inner_layer_runs_once_on_all_steps():
     assert shapes == [(600, 2)]
 
 
+def count_ops(layer, steps, with_padding):
+    """The ops of one call: in TensorFlow's graph, in JAX's program, or as Torch runs them."""
+    x = ops.ones((2, steps, 2))
+
+    def call(x):
+        return layer(x, mask=x[..., 0] > 0 if with_padding else None)
+
+    call(x)
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        return len(tf.function(call).get_concrete_function(x).graph.get_operations())
+    if keras.backend.backend() == "jax":
+        import jax
+
+        return len(jax.make_jaxpr(call)(x).eqns)
+    import torch
+
+    with torch.autograd.profiler.profile() as profile:
+        call(x)
+    return sum(event.cpu_parent is None for event in profile.function_events)
+
+
+@pytest.mark.parametrize("with_padding", [False, True])
+def test_the_graph_does_not_grow_with_time(with_padding):
+    layer, stock = TD(layers.Dense(2)), layers.TimeDistributed(layers.Dense(2))
+    assert count_ops(layer, 3, with_padding) == count_ops(layer, 200, with_padding)
+    assert count_ops(stock, 3, False) < count_ops(stock, 4, False)
+
+
 @pytest.mark.parametrize(
     "inner",
     [

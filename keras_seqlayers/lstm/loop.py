@@ -6,26 +6,19 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_seqlayers.lstm.export import refuse_tracing
+from keras_seqlayers.lstm.export import exporting, refuse_tracing
 
 
 def scan_states(
-    advance: Callable[[Any, Any], Any],
-    initial: Any,
-    sequences: Any,
-    *,
-    reverse: bool = False,
-    differentiable: bool = False,
+    advance: Callable[[Any, Any], Any], initial: Any, sequences: Any, *, reverse: bool = False
 ) -> Any:
     """Every state that `advance(state, step)` passes through, stacked along a new first axis.
 
     `initial` and `sequences` are nests of tensors, the latter time-major, with None allowed.
     There is one state more than there are steps: the initial one is first, or last in reverse.
-    `differentiable` asks for a loop whose automatic gradient takes linear time, at the price of
-    TensorFlow's exports to ONNX and LiteRT.
     """
     if keras.backend.backend() == "tensorflow":
-        fill = _fill_lists if differentiable else _fill_buffers
+        fill = _fill_buffers if exporting() else _fill_lists
         return fill(advance, initial, sequences, reverse)
     refuse_tracing()
     ends = tree.map_structure(lambda state: state[None], initial)
@@ -45,7 +38,7 @@ def scan_states(
 
 
 def _fill_buffers(advance: Callable[..., Any], initial: Any, sequences: Any, reverse: bool) -> Any:
-    # On TensorFlow, `ops.scan` uses tensor lists in a way that neither ONNX nor LiteRT accepts.
+    # The one form that both ONNX and LiteRT accept. It may copy the buffers at every step.
     steps = ops.shape(next(s for s in tree.flatten(sequences) if s is not None))[0]
 
     def body(count: Any, state: Any, buffers: Any) -> tuple[Any, Any, Any]:
@@ -67,8 +60,7 @@ def _fill_buffers(advance: Callable[..., Any], initial: Any, sequences: Any, rev
 
 
 def _fill_lists(advance: Callable[..., Any], initial: Any, sequences: Any, reverse: bool) -> Any:
-    # The gradient of reading or writing one row of a buffer is a whole buffer. And `ops.scan`
-    # does not bound its loop, without which XLA cannot compile the gradient.
+    # `ops.scan` does not bound its loop, without which XLA cannot compile the gradient.
     import tensorflow as tf
 
     steps = tf.shape(next(s for s in tree.flatten(sequences) if s is not None))[0]

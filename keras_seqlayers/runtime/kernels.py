@@ -221,7 +221,7 @@ def _scan(
     # JAX exports only a scan that is sure to take a step, so a symbolic length gets a spare one.
     spare = not isinstance(length, int) and not ops.is_tensor(length)
     sequences = [_with_spare(sequence, 0) for sequence in sequences] if spare else sequences
-    history = scan_states(advance, initial, sequences, differentiable=not _tensorflow_exports())
+    history = scan_states(advance, initial, sequences)
     history = [stack[:-1] for stack in history] if spare else history
     return [stack[-1] for stack in history[:states]] + [stack[1:] for stack in history[states:]]
 

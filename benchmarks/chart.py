@@ -26,7 +26,7 @@ def draw(results, modes, shapes, path):
                 positions = np.arange(len(shapes)) + (index - (len(names) - 1) / 2) * width
                 heights = [times["stock LSTM"] / times[name] for times in cases]
                 bars[name] = panel.bar(positions, heights, width, color=COLOURS[name])
-                panel.bar_label(bars[name], fmt="%.2g", fontsize=7)
+                panel.bar_label(bars[name], fmt=lambda x: f"{x:.{int(x < 10)}f}", fontsize=7)
             panel.axhline(1, color="black", linewidth=0.8)
             panel.set(title=f"{backend}, {mode}", xticks=range(len(shapes)), xticklabels=shapes)
             panel.spines[["top", "right"]].set_visible(False)

@@ -100,7 +100,7 @@ def _jax_step(layer, call, batch, training):
 def _tensorflow_step(call, weights, batch, training):
     import tensorflow as tf
 
-    @tf.function
+    @tf.function(autograph=False)
     def step(x, mask, dy):
         if not training:
             return [call(x, mask)]

@@ -1,6 +1,7 @@
 """One measurement on the backend that KERAS_BACKEND names, printed as JSON. `run.py` calls it."""
 
 import json
+import logging
 import re
 import statistics
 import sys
@@ -116,5 +117,6 @@ def time_distributed(shape, training):
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)  # TensorFlow takes the many contenders for retracing
     for measurement, arguments in json.loads(sys.argv[1]):
         print(json.dumps(globals()[measurement](**arguments)), flush=True)

@@ -95,7 +95,7 @@ def test_leaving_out_the_final_cell_state_changes_nothing_else(pattern):
 
 
 def test_many_units():
-    layer, x = BlockLSTM(256, use_peephole=True), normal(np.random.default_rng(0), 8, 3, 2)
+    layer, x = BlockLSTM(256, use_peephole=True), normal(np.random.default_rng(0), 16, 64, 2)
     layer.build(x.shape)
 
     def result(enabled):

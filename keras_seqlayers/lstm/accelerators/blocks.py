@@ -48,7 +48,9 @@ def forward(
 ) -> tuple[Tensor, State, Trace | tuple[()]]:
     """The outputs, the final state and, if `traced`, the trace."""
     steps, length, (begin, end) = ops.shape(x)[0], _block_length(x), _real_range(x, real)
-    recur = _step_product(cell.recurrent_kernel, x.shape[1])
+    # Here the weights have to be transposed first, which only a long run repays.
+    long_run = (x.shape[0] or 0) * (x.shape[1] or 0) >= 1024
+    recur = _step_product(cell.recurrent_kernel, x.shape[1], may_turn=long_run)
 
     def run_block(first: Tensor, *carry: Any) -> Any:
         start = 0 if _is_one_block(x) else ops.minimum(first, steps - length)
@@ -77,7 +79,7 @@ def backward(
 ) -> tuple[list[Tensor], Tensor, State]:
     """The gradients of the weights, of `x` and of the initial state."""
     length, (begin, end) = _block_length(x), _real_range(x, real)
-    recur = _step_product(ops.transpose(cell.recurrent_kernel), x.shape[1])
+    recur = _step_product(ops.transpose(cell.recurrent_kernel), x.shape[1], may_turn=True)
 
     def run_block(stop: Tensor, weights: list[Tensor], dx: Tensor, later: State) -> Any:
         start = 0 if _is_one_block(x) else ops.maximum(stop - length, 0)
@@ -129,10 +131,10 @@ def _real_range(x: Tensor, real: Tensor | None) -> tuple[Any, Any]:
     return margins[0], steps - margins[1]
 
 
-def _step_product(weights: Tensor, batch: int | None) -> Callable[[Tensor], Tensor]:
+def _step_product(weights: Tensor, batch: int | None, may_turn: bool) -> Callable[..., Tensor]:
     """Multiplies one step's rows by `weights`."""
     units, batch = min(weights.shape), batch or 32
-    if batch * units**2 < 2**19 or batch > units // 4:
+    if not may_turn or batch * units**2 < 2**19 or batch > units // 4:
         return lambda rows: ops.matmul(rows, weights)
     # XLA repacks the right operand at every step, so weights that dwarf the rows are better on
     # the left. The two negations keep it from turning the product back.

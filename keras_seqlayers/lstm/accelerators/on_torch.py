@@ -22,9 +22,9 @@ def serves(x: Tensor) -> bool:
 def run(
     cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
 ) -> tuple[Tensor, State]:
-    plain = cell.peephole is None and cell.clip is None and cell.recurrent_keep is None
+    fused = _suits_fused(cell, x)
     if real is None or real.all():
-        if plain:
+        if fused:
             return _fused(cell, x, state)
         y, state = _loop(cell, x.flatten(0, 1), [x.shape[1]] * len(x), state)
         return y.unflatten(0, x.shape[:2]), state
@@ -32,9 +32,15 @@ def run(
         # Nothing changes, but every weight still needs its gradient of zero.
         zero: Tensor = sum(tensor[:0].sum() for tensor in (*cell.weights, x, *state))
         return zero.expand(len(x), *state.h.shape).clone(), State(state.h + zero, state.c + zero)
-    if plain:
+    if fused:
         return _fused_ragged(cell, x, real[..., 0], state, needs)
     return _loop_ragged(cell, x, real[..., 0], state)
+
+
+def _suits_fused(cell: Cell, x: Tensor) -> bool:
+    plain = cell.peephole is None and cell.clip is None and cell.recurrent_keep is None
+    # On a CPU it first rearranges the weights, which a few steps with many units do not repay.
+    return plain and not (x.is_cpu and 50 * len(x) < len(cell.recurrent_kernel))
 
 
 def _fused(cell: Cell, x: Tensor, state: State) -> tuple[Tensor, State]:
@@ -94,8 +100,8 @@ def _fused_padded(
 
 def _zeroed(sequence: Tensor, rows: Tensor, copy: bool = True) -> Tensor:
     """`sequence` with zeros in these flat rows. It is several times faster than `masked_fill`."""
-    flat = sequence.to(memory_format=torch.contiguous_format, copy=copy).flatten(0, 1)
-    return flat.index_fill_(0, rows, 0).view(sequence.shape)
+    flat = sequence.flatten(0, 1)
+    return (flat.index_fill if copy else flat.index_fill_)(0, rows, 0).view(sequence.shape)
 
 
 def _loop_ragged(cell: Cell, x: Tensor, real: Tensor, state: State) -> tuple[Tensor, State]:

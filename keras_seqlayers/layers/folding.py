@@ -15,8 +15,10 @@ def fold(sequence: Tensor, data_format: str) -> Tensor:
     sequence = reformat(sequence, data_format, mask_format(data_format))
     first, second, *step = ops.shape(sequence)
     rows = first * second
-    # `abs` hides the product from tf2onnx, which would merge this with an `unfold`, and wrongly.
-    return ops.reshape(sequence, (ops.abs(rows) if ops.is_tensor(rows) else rows, *step))
+    if keras.backend.backend() == "tensorflow" and ops.is_tensor(rows):
+        # This hides the product from tf2onnx, which would wrongly merge a fold with an unfold.
+        rows = ops.abs(rows)
+    return ops.reshape(sequence, (rows, *step))
 
 
 def unfold(rows: Tensor, grid: Any, data_format: str) -> Tensor:

@@ -2,7 +2,7 @@
 
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.importer import import_tf_graph
-from keras_seqlayers.convert.verify import verify_import
+from keras_seqlayers.convert.verify.check import verify_import
 from keras_seqlayers.layers.bidirectional import Bidirectional
 from keras_seqlayers.layers.block_lstm import BlockLSTM
 from keras_seqlayers.layers.last_time_step import LastTimeStep

@@ -18,11 +18,11 @@ import numpy as np
 
 from keras_seqlayers import __version__
 from keras_seqlayers.convert import inspection
-from keras_seqlayers.convert.comparison import compare
 from keras_seqlayers.convert.errors import GraphImportError, OptionsNeededError, naming
 from keras_seqlayers.convert.importer import convert_graph
-from keras_seqlayers.convert.load import load_prepared
-from keras_seqlayers.convert.verify import TOLERANCE
+from keras_seqlayers.convert.prepare.load import load_prepared
+from keras_seqlayers.convert.verify.check import TOLERANCE
+from keras_seqlayers.convert.verify.comparison import compare
 
 _PROGRAM = "keras-seqlayers"
 _FILL_IN = "Fill in the capitals: a SHAPE looks like None,None,40, and a VALUE like 32 or false."

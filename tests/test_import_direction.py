@@ -10,7 +10,10 @@ pytestmark = pytest.mark.one_backend
 PACKAGE = Path(__file__).parents[1] / "keras_seqlayers"
 # Each may import only those after it.
 PARTS = ["cli", "convert", "runtime", "layers", "lstm"]
-BACK_HALF = ["importer", "building", "folds", "lowering", "ops", "symbolic"]
+STAGES = [
+    *("inspection", "verify", "importer", "building", "folds", "lowering", "symbolic"),
+    *("prepare", "readers", "graph", "report", "errors"),
+]
 
 
 def imported_by(path):
@@ -36,7 +39,7 @@ def within(name, *packages):
     return any(f"{name}.".startswith(f"{package}.") for package in packages)
 
 
-@pytest.mark.parametrize("order", [PARTS, [f"convert.{part}" for part in BACK_HALF]])
+@pytest.mark.parametrize("order", [PARTS, [f"convert.{part}" for part in STAGES]])
 def test_no_part_imports_an_earlier_one(order):
     for index, part in enumerate(order):
         names = [name for module, name in IMPORTS if within(module, part)]

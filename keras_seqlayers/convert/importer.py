@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from keras_seqlayers.convert.building.model import connect
+from keras_seqlayers.convert.building.rows import find_rows
 from keras_seqlayers.convert.building.stages import is_deep
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.folds.expand import draw_outside_conds, expand, share_draws
@@ -15,12 +16,11 @@ from keras_seqlayers.convert.folds.sequences import FoldDirections, fold_lengths
 from keras_seqlayers.convert.folds.unrolled import roll_up
 from keras_seqlayers.convert.folds.views import sink_views
 from keras_seqlayers.convert.folds.weights import absorb_rearrangements, settle_trainable
-from keras_seqlayers.convert.graph import Graph, Ref
-from keras_seqlayers.convert.load import load_graph
+from keras_seqlayers.convert.graph.nodes import Graph, Ref
 from keras_seqlayers.convert.lowering.interpreter import MALFORMED, STRUCTURAL_OPS, Problem, lower
-from keras_seqlayers.convert.ops import OPS
+from keras_seqlayers.convert.lowering.ops import OPS
+from keras_seqlayers.convert.prepare.load import load_graph
 from keras_seqlayers.convert.report import ImportReport, LSTMReport, TensorReport
-from keras_seqlayers.convert.rows import find_rows
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.values import Value, give_name
 from keras_seqlayers.layers.bidirectional import Bidirectional

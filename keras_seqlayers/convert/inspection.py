@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from keras_seqlayers.convert.errors import OptionsNeededError, naming
-from keras_seqlayers.convert.graph import Graph, Node, Ref
+from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
+from keras_seqlayers.convert.graph.shapes import infer_shapes
+from keras_seqlayers.convert.graph.tracing import CARRIERS, LSTM_OPS, arguments
 from keras_seqlayers.convert.importer import unsupported_nodes
 from keras_seqlayers.convert.prepare.pipeline import Options, prepare
-from keras_seqlayers.convert.prepare.tracing import CARRIERS, LSTM_OPS, arguments
 from keras_seqlayers.convert.readers.source import read_source
-from keras_seqlayers.convert.shapes import infer_shapes
 
 _MAX_ROUNDS = 6  # one for each kind of argument that an error can ask for
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from keras_seqlayers.convert.ops.table import require
+from keras_seqlayers.convert.lowering.ops.table import require
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.constants import scalar
 from keras_seqlayers.convert.symbolic.patterns import (

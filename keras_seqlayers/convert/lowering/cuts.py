@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from keras_seqlayers.convert.graph import Graph, Node, Ref
+from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 
 _SIZES = ("TensorArraySizeV3", "TensorListLength")
 _PLUMBING = ("Identity", "Range", *_SIZES)

@@ -7,7 +7,7 @@ Switch -> Exit. All of a loop's Switch nodes share one LoopCond.
 from collections import defaultdict
 from dataclasses import replace
 
-from keras_seqlayers.convert.graph import Graph, Node, Ref, identity_node, placeholder_node
+from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, identity_node, placeholder_node
 
 
 def functionalize(graph: Graph) -> Graph:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from keras_seqlayers.convert.graph import Graph, Node, Ref
+from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 from keras_seqlayers.convert.lowering import conds, cuts
 from keras_seqlayers.convert.lowering.conds import Branch
 from keras_seqlayers.convert.lowering.frames import functionalize
 from keras_seqlayers.convert.lowering.loops import lower_loop
-from keras_seqlayers.convert.ops import OPS
-from keras_seqlayers.convert.ops.table import DTYPES, require
+from keras_seqlayers.convert.lowering.ops import OPS
+from keras_seqlayers.convert.lowering.ops.table import DTYPES, require
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.constants import constant, weight
 from keras_seqlayers.convert.symbolic.values import Value, give_name, walk

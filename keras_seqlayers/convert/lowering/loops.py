@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from keras_seqlayers.convert.graph import Graph, Node, Ref
+from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 from keras_seqlayers.convert.lowering.lifting import lift_loop
-from keras_seqlayers.convert.ops.lists import LoopList, TensorList
-from keras_seqlayers.convert.ops.table import require
+from keras_seqlayers.convert.lowering.ops.lists import LoopList, TensorList
+from keras_seqlayers.convert.lowering.ops.table import require
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.build import apply
 from keras_seqlayers.convert.symbolic.constants import constant, scalar

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_seqlayers.convert.graph import Graph, Node, Ref, Shape, const_node, identity_node
-from keras_seqlayers.convert.prepare.tracing import (
+from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, Shape, const_node, identity_node
+from keras_seqlayers.convert.graph.shapes import infer_shapes
+from keras_seqlayers.convert.graph.tracing import (
     ADD_OPS,
     CARRIERS,
     FUSED_NORM_OPS,
@@ -14,7 +15,6 @@ from keras_seqlayers.convert.prepare.tracing import (
     Constants,
     both_ways,
 )
-from keras_seqlayers.convert.shapes import infer_shapes
 
 _READS = (*CARRIERS, "ReadVariableOp")
 _VIEWS = ("Identity", "Reshape")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_seqlayers.convert.errors import GraphImportError
-from keras_seqlayers.convert.graph import (
+from keras_seqlayers.convert.graph.nodes import (
     Graph,
     Node,
     Ref,
@@ -17,10 +17,10 @@ from keras_seqlayers.convert.graph import (
     placeholder_node,
     shape_fits,
 )
-from keras_seqlayers.convert.prepare.tracing import FEED_OPS, VARIABLE_OPS, Constants
-from keras_seqlayers.convert.readers.tensors import numpy_dtype
+from keras_seqlayers.convert.graph.shapes import infer_shapes, recorded_shape
+from keras_seqlayers.convert.graph.tensors import numpy_dtype
+from keras_seqlayers.convert.graph.tracing import FEED_OPS, VARIABLE_OPS, Constants
 from keras_seqlayers.convert.readers.variables import StoredVariables
-from keras_seqlayers.convert.shapes import infer_shapes, recorded_shape
 
 
 def find_tensors(

@@ -1,7 +1,7 @@
 """Drops asserts, prints and other effects, and with them every control edge that only orders."""
 
-from keras_seqlayers.convert.graph import Graph, Ref, identity_node
-from keras_seqlayers.convert.prepare.places import Place, after, deepest, place_of
+from keras_seqlayers.convert.graph.nodes import Graph, Ref, identity_node
+from keras_seqlayers.convert.graph.places import Place, after, deepest, place_of
 
 CHECKS = ("CheckNumerics", "CheckNumericsV2", "DebugIdentity", "DebugIdentityV2", "Print")
 

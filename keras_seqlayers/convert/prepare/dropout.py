@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_seqlayers.convert.graph import Graph, Node, Ref, Shape, const_node
-from keras_seqlayers.convert.prepare.tracing import (
+from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, Shape, const_node
+from keras_seqlayers.convert.graph.shapes import infer_shapes
+from keras_seqlayers.convert.graph.tensors import numpy_dtype
+from keras_seqlayers.convert.graph.tracing import (
     ADD_OPS,
     CARRIERS,
     SELECT_OPS,
@@ -14,8 +16,6 @@ from keras_seqlayers.convert.prepare.tracing import (
     both_ways,
     is_flag,
 )
-from keras_seqlayers.convert.readers.tensors import numpy_dtype
-from keras_seqlayers.convert.shapes import infer_shapes
 
 _UNIFORM_OPS = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
 _DIVIDE_OPS = ("RealDiv", "Div")

@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 
 from keras_seqlayers.convert.errors import GraphImportError
-from keras_seqlayers.convert.graph import Graph, Node, Ref, identity_node
-from keras_seqlayers.convert.prepare.tracing import IF_OPS, WHILE_OPS, Constants, is_flag
+from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, identity_node
+from keras_seqlayers.convert.graph.tracing import IF_OPS, WHILE_OPS, Constants, is_flag
 
 _CALL_OPS = ("PartitionedCall", "StatefulPartitionedCall")
 _UNNAMED_CALL = re.compile(r"(Stateful)?PartitionedCall(_\d+)?/$")  # adds nothing to a name

@@ -3,9 +3,9 @@
 import re
 
 from keras_seqlayers.convert.errors import GraphImportError
-from keras_seqlayers.convert.graph import Graph, Node, Ref
-from keras_seqlayers.convert.prepare.places import outermost
-from keras_seqlayers.convert.prepare.tracing import (
+from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
+from keras_seqlayers.convert.graph.places import outermost
+from keras_seqlayers.convert.graph.tracing import (
     DECODER_OPS,
     LSTM_OPS,
     RECURRENT_OPS,

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_seqlayers.convert.graph import Graph, Node, Ref, const_node, identity_node
-from keras_seqlayers.convert.prepare.tracing import SELECT_OPS, Constants
+from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, const_node, identity_node
+from keras_seqlayers.convert.graph.tracing import SELECT_OPS, Constants
 
 
 class _Use(NamedTuple):

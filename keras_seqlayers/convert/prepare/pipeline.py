@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from keras_seqlayers.convert.errors import GraphImportError
-from keras_seqlayers.convert.graph import Graph, Ref, Shape
+from keras_seqlayers.convert.graph.nodes import Graph, Ref, Shape
 from keras_seqlayers.convert.prepare import (
     batch_norm,
     boundary,

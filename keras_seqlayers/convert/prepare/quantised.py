@@ -4,8 +4,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_seqlayers.convert.errors import GraphImportError
-from keras_seqlayers.convert.graph import Graph, Node, const_node
-from keras_seqlayers.convert.readers.tensors import evaluate
+from keras_seqlayers.convert.graph.nodes import Graph, Node, const_node
+from keras_seqlayers.convert.graph.tensors import evaluate
 
 
 def dequantise_weights(graph: Graph) -> None:

@@ -2,8 +2,8 @@
 
 from itertools import islice
 
-from keras_seqlayers.convert.graph import Graph, Node
-from keras_seqlayers.convert.shapes import shapes_agree
+from keras_seqlayers.convert.graph.nodes import Graph, Node
+from keras_seqlayers.convert.graph.shapes import shapes_agree
 
 _RANKS = range(1, 6)
 _MOST_INPUTS = 8  # each rank that is tried takes a pass over the graph

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_seqlayers.convert import limits
 from keras_seqlayers.convert.errors import GraphImportError, OptionsNeededError
-from keras_seqlayers.convert.graph import Graph, Node, Ref
-from keras_seqlayers.convert.prepare.tracing import (
+from keras_seqlayers.convert.graph import limits
+from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
+from keras_seqlayers.convert.graph.tracing import (
     DECODER_OPS,
     FUSED_NORM_OPS,
     LSTM_OPS,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from keras_seqlayers.convert.errors import GraphImportError
-from keras_seqlayers.convert.graph import (
+from keras_seqlayers.convert.graph.nodes import (
     Graph,
     Node,
     Ref,
@@ -14,7 +14,8 @@ from keras_seqlayers.convert.graph import (
     identity_node,
     placeholder_node,
 )
-from keras_seqlayers.convert.prepare.tracing import (
+from keras_seqlayers.convert.graph.op_defs import op_def
+from keras_seqlayers.convert.graph.tracing import (
     CARRIERS,
     IF_OPS,
     RECURRENT_OPS,
@@ -23,7 +24,6 @@ from keras_seqlayers.convert.prepare.tracing import (
     arguments,
     downstream,
 )
-from keras_seqlayers.convert.readers.op_defs import op_def
 from keras_seqlayers.convert.readers.variables import StoredVariables
 
 _READ_OPS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")

@@ -15,9 +15,9 @@ import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from keras_seqlayers.convert.errors import GraphImportError
+from keras_seqlayers.convert.graph.tensors import evaluate
 from keras_seqlayers.convert.readers.locate import checkpoint_files
 from keras_seqlayers.convert.readers.messages import parse_binary, refuse_stand_ins
-from keras_seqlayers.convert.readers.tensors import evaluate
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})")

@@ -6,10 +6,10 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.util.memmapped_file_system_pb2 import MemmappedFileSystemDirectory
 
 from keras_seqlayers.convert.errors import GraphImportError
-from keras_seqlayers.convert.graph import Graph, const_node
+from keras_seqlayers.convert.graph.nodes import Graph, const_node
+from keras_seqlayers.convert.graph.tensors import from_bytes, known_sizes
 from keras_seqlayers.convert.readers.messages import parse_binary
 from keras_seqlayers.convert.readers.protos import decode_graph
-from keras_seqlayers.convert.readers.tensors import from_bytes, known_sizes
 
 _GRAPH_REGION = "memmapped_package://."
 _TRAILER = 8  # the directory's offset

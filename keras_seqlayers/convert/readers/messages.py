@@ -11,8 +11,8 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from keras_seqlayers.convert import limits
 from keras_seqlayers.convert.errors import GraphImportError
+from keras_seqlayers.convert.graph import limits
 
 _MAX_MESSAGE_BYTES = 2**31  # a limit of protocol buffers themselves
 _FIRST_FIELD = re.compile(r"(?:\s|#[^\n]*\n)*+(\w+)\s*[:{<]")

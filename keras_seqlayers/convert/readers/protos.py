@@ -3,11 +3,11 @@
 import re
 from typing import Any
 
-from keras_seqlayers.convert import limits
 from keras_seqlayers.convert.errors import GraphImportError
-from keras_seqlayers.convert.graph import Graph, Node, Ref, placeholder_node
-from keras_seqlayers.convert.readers.op_defs import argument_dtypes, flat_dtypes, op_def
-from keras_seqlayers.convert.readers.tensors import decode_dtype, decode_shape, decode_tensor
+from keras_seqlayers.convert.graph import limits
+from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, placeholder_node
+from keras_seqlayers.convert.graph.op_defs import argument_dtypes, flat_dtypes, op_def
+from keras_seqlayers.convert.graph.tensors import decode_dtype, decode_shape, decode_tensor
 
 # Other ops' functions, such as those of datasets, are left as names.
 _FUNCTION_OPS = {

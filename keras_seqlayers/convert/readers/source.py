@@ -13,7 +13,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from keras_seqlayers.convert.errors import GraphImportError, OptionsNeededError
-from keras_seqlayers.convert.graph import Graph
+from keras_seqlayers.convert.graph.nodes import Graph
 from keras_seqlayers.convert.readers import locate, memmapped, messages
 from keras_seqlayers.convert.readers.checkpoints import Checkpoint
 from keras_seqlayers.convert.readers.protos import decode_graph

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from keras_seqlayers.convert.errors import GraphImportError
-from keras_seqlayers.convert.graph import Graph, Node, Ref, const_node, shape_fits
+from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, const_node, shape_fits
 from keras_seqlayers.convert.readers.source import Source
 
 _RESTORE_OPS = ("Restore", "RestoreSlice", "RestoreV2")

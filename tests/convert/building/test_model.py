@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from keras_seqlayers.convert.importer import convert_graph, supported_ops, unsupported_nodes
-from keras_seqlayers.convert.load import load_graph
+from keras_seqlayers.convert.prepare.load import load_graph
 from tests.convert import recurrent_graphs as rnn
 from tests.convert.oracle import Written, assert_equal, kinds, normal, reloaded, variable
 

@@ -1,0 +1,13 @@
+"""The closed table of TensorFlow ops that can be imported, grouped by family."""
+
+from keras_seqlayers.convert.lowering.ops import (
+    arithmetic,
+    arrays,
+    indexing,
+    lists,
+    networks,
+    recurrent,
+)
+from keras_seqlayers.convert.lowering.ops.table import OPS
+
+__all__ = ["OPS", "arithmetic", "arrays", "indexing", "lists", "networks", "recurrent"]

@@ -1,6 +1,0 @@
-"""The closed table of TensorFlow ops that can be imported, grouped by family."""
-
-from keras_seqlayers.convert.ops import arithmetic, arrays, indexing, lists, networks, recurrent
-from keras_seqlayers.convert.ops.table import OPS
-
-__all__ = ["OPS", "arithmetic", "arrays", "indexing", "lists", "networks", "recurrent"]

@@ -21,6 +21,7 @@ from keras_seqlayers.convert import inspection
 from keras_seqlayers.convert.errors import GraphImportError, OptionsNeededError, naming
 from keras_seqlayers.convert.importer import convert_graph
 from keras_seqlayers.convert.prepare.load import load_prepared
+from keras_seqlayers.convert.report import Change
 from keras_seqlayers.convert.verify.check import TOLERANCE
 from keras_seqlayers.convert.verify.comparison import compare
 
@@ -185,6 +186,7 @@ def _inspect(args: argparse.Namespace) -> None:
         "Inputs": [_tensor_line(**tensor) for tensor in found.inputs],
         "Outputs": [_tensor_line(**tensor) for tensor in found.outputs],
         "LSTMs": [_lstm_line(**lstm) for lstm in found.lstms],
+        "Changes from the file": [str(Change(**change)) for change in found.changes],
         "Unsupported": ["{name}  {op}: {reason}".format(**node) for node in found.unsupported],
         "Notes": found.notes,
         "Problems": found.problems + [_FILL_IN] * inspection.has_gaps(options),
@@ -213,7 +215,9 @@ def _convert(args: argparse.Namespace) -> None:
         _say(f"Reading {args.model}", sys.stderr)
         prepared = load_prepared(args.model, **_options(args))
         _say(f"Building a model from {len(prepared.graph.nodes):,} nodes", sys.stderr)
-        model, report = convert_graph(prepared.graph, batch_first=batch_first)
+        model, report = convert_graph(
+            prepared.graph, prepared.ledger.changes, batch_first=batch_first
+        )
         for line in str(report).splitlines():
             _say(line)
         if not args.no_verify:

@@ -98,6 +98,14 @@ class TestCommand:
         )
         assert_close(keras.tree.flatten(results)[0], expected)
 
+    @pytest.mark.parametrize("words", [["inspect"], ["convert", "out.keras"]])
+    def test_changes_are_printed(self, run, words):
+        out = run(words[0], TF1 / "always_training", *words[1:], "--outputs", "net/y")[1]
+        changes = out.partition("Changes from the file:\n")[2]
+        assert "Normalises by the moving averages" in changes
+        assert "Leaves out an update of this variable" in changes
+        assert "net/inline/moving_mean" in changes
+
     def test_inspect_lists_what_is_unsupported_and_escapes_names(self, run, tmp_path):
         with session() as opened:
             tf.math.lgamma(tf.math.digamma(features()))
@@ -162,8 +170,8 @@ class TestCommand:
     def test_mismatch_writes_nothing(self, run, tmp_path, monkeypatch):
         convert = cli.convert_graph
 
-        def faulty(graph, **options):
-            model, report = convert(graph, **options)
+        def faulty(*graph, **options):
+            model, report = convert(*graph, **options)
             model.weights[0].assign(model.weights[0] + 1)
             return model, report
 

@@ -59,7 +59,8 @@ def test_passes_do_not_import_one_another(folder, runner):
 
 
 def test_only_the_importer_and_the_recurrence_import_a_backend():
-    allowed = {"tensorflow": ["convert", "lstm"], "jax": ["lstm"], "torch": ["lstm"]}
+    others = ["lstm", "convert.verify.precision"]
+    allowed = {"tensorflow": ["convert", "lstm"], "jax": others, "torch": others}
     for backend, parts in allowed.items():
         modules = {module for module, name in IMPORTS if within(name, backend)}
         assert [module for module in modules if not within(module, *parts)] == []

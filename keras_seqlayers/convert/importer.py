@@ -19,8 +19,8 @@ from keras_seqlayers.convert.folds.weights import absorb_rearrangements, settle_
 from keras_seqlayers.convert.graph.nodes import Graph, Ref
 from keras_seqlayers.convert.lowering.interpreter import MALFORMED, STRUCTURAL_OPS, Problem, lower
 from keras_seqlayers.convert.lowering.ops import OPS
-from keras_seqlayers.convert.prepare.load import load_graph
-from keras_seqlayers.convert.report import ImportReport, LSTMReport, TensorReport
+from keras_seqlayers.convert.prepare.load import load_prepared
+from keras_seqlayers.convert.report import Change, ImportReport, LSTMReport, TensorReport
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.values import Value, give_name
 from keras_seqlayers.layers.bidirectional import Bidirectional
@@ -57,10 +57,12 @@ def import_tf_graph(
     Raises:
         GraphImportError: If the file cannot be read, or the model would not equal TensorFlow.
     """
-    graph = load_graph(
-        source, inputs=inputs, outputs=outputs, constants=constants, tags=tags, signature=signature
+    prepared = load_prepared(
+        source, tags, inputs=inputs, outputs=outputs, constants=constants, signature=signature
     )
-    model, _ = convert_graph(graph, batch_first=batch_first)
+    graph, changes = prepared.graph, prepared.ledger.changes
+    del prepared  # with the file's other nodes
+    model, _ = convert_graph(graph, changes, batch_first=batch_first)
     return model
 
 
@@ -75,7 +77,9 @@ def unsupported_nodes(graph: Graph) -> list[Problem]:
         return lower(graph).problems
 
 
-def convert_graph(graph: Graph, *, batch_first: bool = True) -> tuple[keras.Model, ImportReport]:
+def convert_graph(
+    graph: Graph, changes: tuple[Change, ...] = (), *, batch_first: bool = True
+) -> tuple[keras.Model, ImportReport]:
     """The model for a graph that `load_graph` gave, which is left as it is."""
     with _refusing_malformed():
         inputs, outputs, problems = lower(graph)
@@ -104,7 +108,12 @@ def convert_graph(graph: Graph, *, batch_first: bool = True) -> tuple[keras.Mode
 
     ends = _describe(graph, graph.inputs + graph.outputs, inputs + outputs, moves)
     report = ImportReport(
-        ends[: len(inputs)], ends[len(inputs) :], tuple(_lstms(model)), rows_first, independent
+        ends[: len(inputs)],
+        ends[len(inputs) :],
+        tuple(_lstms(model)),
+        rows_first,
+        independent,
+        changes,
     )
     model.import_report = report
     return model, report

@@ -1,7 +1,7 @@
 """Describes a model file without converting it, and works out the arguments that it needs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ class Inspection:
     inputs: list[dict[str, Any]] = field(default_factory=list)
     outputs: list[dict[str, Any]] = field(default_factory=list)
     lstms: list[dict[str, Any]] = field(default_factory=list)
+    changes: list[dict[str, Any]] = field(default_factory=list)
     unsupported: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # why `options` has more than was given
     problems: list[str] = field(default_factory=list)
@@ -79,9 +80,11 @@ def _attempt(path: str, found: Inspection) -> tuple[Graph | None, OptionsNeededE
     found.format, found.signatures = source.format, list(source.signatures)
     with source:
         try:
-            return prepare(source, Options(**options)).graph, None
+            prepared = prepare(source, Options(**options))
         except OptionsNeededError as error:
             return source.graph, error
+    found.changes = list(map(asdict, prepared.ledger.changes))
+    return prepared.graph, None
 
 
 def _describe(graph: Graph, found: Inspection, is_prepared: bool) -> None:

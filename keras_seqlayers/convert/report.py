@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+_NODES_SHOWN = 4
+
 
 @dataclass(frozen=True)
 class TensorReport:
@@ -38,14 +40,28 @@ class LSTMReport:
 
 
 @dataclass(frozen=True)
+class Change:
+    """One way in which the model departs from the file, or a choice that the importer made."""
+
+    kind: str
+    description: str
+    nodes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        more = f" and {hidden} more" if (hidden := len(self.nodes[_NODES_SHOWN:])) else ""
+        return f"{self.description}: {', '.join(self.nodes[:_NODES_SHOWN])}{more}"
+
+
+@dataclass(frozen=True)
 class ImportReport:
-    """The model's inputs and outputs in order, its LSTMs, and how its data may be batched."""
+    """The model's inputs and outputs in order, its LSTMs, its changes, and how it is batched."""
 
     inputs: tuple[TensorReport, ...]
     outputs: tuple[TensorReport, ...]
     lstms: tuple[LSTMReport, ...]
     rows_first: bool  # axis 0 of every input and output is the batch
     rows_independent: bool  # and a batch may be cut anywhere without changing a row's result
+    changes: tuple[Change, ...] = ()
 
     def __str__(self) -> str:
         lines = []
@@ -53,6 +69,7 @@ class ImportReport:
             ("Inputs", self.inputs),
             ("Outputs", self.outputs),
             ("LSTMs", self.lstms),
+            ("Changes from the file", self.changes),
         ):
             if items:
                 lines += [f"{title}:", *(f"  {item}" for item in items)]

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from keras_seqlayers.convert.errors import GraphImportError
-from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, identity_node, placeholder_node
+from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, placeholder_node
 from keras_seqlayers.convert.graph.op_defs import argument_dtypes, op_def
 
 _FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b", "type": "type"}
@@ -17,16 +17,17 @@ _LARGEST_EMBEDDED = 4096  # values; a larger constant is fed, so that it is not 
 
 
 class Encoded:
-    """A graph in TensorFlow's terms. `Dropout` is off, and ops outside `allowed` are refused."""
+    """A graph in TensorFlow's terms. Ops outside `allowed` are refused."""
 
     def __init__(self, graph: Graph, allowed: Set[str]) -> None:
         self.allowed = allowed
         self.graph_def = GraphDef()
         self.graph_def.versions.producer = tf.version.GRAPH_DEF_VERSION
         self.feeds: dict[str, np.ndarray] = {}
-        self._names = _plain_names(graph)
+        self._originals: dict[str, str] = {}
+        self._names = self._plain_names(graph)
         for node in graph.nodes.values():
-            if node.op == "Const" and np.size(node.attrs["value"]) > _LARGEST_EMBEDDED:
+            if _is_fed(node):
                 value = self.feeds[self.tensor(Ref(node.name))] = node.attrs["value"]
                 node = placeholder_node(node.name, node.dtypes[0], value.shape)
             inputs = [self.tensor(ref) for ref in node.inputs]
@@ -34,6 +35,9 @@ class Encoded:
 
     def tensor(self, ref: Ref) -> str:
         return f"{self._names[ref.node]}:{ref.port}"
+
+    def node(self, ref: Ref) -> str:
+        return self._names[ref.node]
 
     def load(self) -> Any:
         """A `tf.Graph` of its own."""
@@ -47,11 +51,16 @@ class Encoded:
         cause = error.__context__ if isinstance(error.__context__, tf.errors.OpError) else error
         text = " ".join(getattr(cause, "message", str(cause)).split())
         text = re.sub(r"\[\[\{*node (\w+)\}*\]\]", r"(in \1)", text)
-        names = {plain: name for name, plain in self._names.items()}
+        names = self._originals
         return re.sub(r"\bn\d+\b", lambda found: names.get(found[0], found[0]), text)[:400]
 
+    def _plain_names(self, graph: Graph) -> dict[str, str]:
+        """Names that TensorFlow accepts, whatever the file and the passes called the nodes."""
+        names = {name: f"n{index}" for index, name in enumerate(graph.nodes, len(self._originals))}
+        self._originals |= {plain: name for name, plain in names.items()}
+        return names
+
     def _node(self, node: Node, inputs: list[str], names: dict[str, str], proto: Any) -> None:
-        node = _without_dropout(node)
         if node.op not in self.allowed:
             raise GraphImportError(
                 f"{node.name!r} is a {node.op}, which is not among the ops known to be safe to run."
@@ -75,14 +84,14 @@ class Encoded:
             getattr(proto, kind).CopyFrom(_item(kind, value))
 
     def _function(self, graph: Graph) -> str:
-        function, names = self.graph_def.library.function.add(), _plain_names(graph)
+        function, names = self.graph_def.library.function.add(), self._plain_names(graph)
         function.signature.name = f"function_{len(self.graph_def.library.function)}"
         arguments = {ref.node for ref in graph.inputs}
 
         def tensor(ref: Ref) -> str:
             if ref.node in arguments:
                 return names[ref.node]
-            node = _without_dropout(graph.nodes[ref.node])
+            node = graph.nodes[ref.node]
             outputs = argument_dtypes(op_def(node.op).output_arg, node.attrs)
             ports = [f"{name}:{i}" for name, dtypes in outputs.items() for i in range(len(dtypes))]
             return f"{names[ref.node]}:{ports[ref.port]}"
@@ -96,18 +105,17 @@ class Encoded:
             name = f"output_{index}"
             function.signature.output_arg.add(name=name, type=_item("type", graph.dtype(ref)))
             function.ret[name] = tensor(ref)
+        if graph.effects:
+            function.signature.control_output.append("effects")
+            function.control_ret["effects"] = names[graph.effects]
+        function.signature.is_stateful = any(op_def(n.op).is_stateful for n in graph.nodes.values())
         return function.signature.name
 
 
-def _plain_names(graph: Graph) -> dict[str, str]:
-    """Names that TensorFlow accepts, whatever the file and the passes called the nodes."""
-    return {name: f"n{index}" for index, name in enumerate(graph.nodes)}
-
-
-def _without_dropout(node: Node) -> Node:
-    if node.op != "Dropout":
-        return node
-    return identity_node(node.name, node.inputs[0], node.dtypes[0], node.controls)
+def _is_fed(node: Node) -> bool:
+    if node.op != "Const" or node.controls:  # a fed tensor would lie outside its loop
+        return False
+    return np.size(node.attrs["value"]) > _LARGEST_EMBEDDED or node.dtypes[0].startswith("q")
 
 
 def _item(kind: str, value: Any) -> Any:

@@ -57,10 +57,25 @@ class Graph:
     labels: dict[Ref, str] = field(default_factory=dict)
     # In a function as read: the node that stands for what a call runs besides its outputs.
     effects: str | None = None
+    # What this scope's nodes start with in an address, and the address of each that has moved.
+    path: str = ""
+    addresses: dict[str, Ref] = field(default_factory=dict)
 
     def label(self, ref: Ref) -> str:
         """The name under which users know a tensor."""
         return self.labels.get(ref, str(ref))
+
+    def in_file(self, ref: Ref) -> Ref:
+        """The address of the file's tensor that `ref` stands for. It is unique over all scopes."""
+        first = self.addresses.get(ref.node, Ref(self.path + ref.node))
+        return Ref(first.node, first.port + ref.port)
+
+    def assign_addresses(self) -> None:
+        """Gives each function the path of its caller. No name can hold a colon."""
+        for node in self.nodes.values():
+            for index, function in enumerate(node.functions()):
+                function.path = f"{self.path}{node.name}:{index}:"
+                function.assign_addresses()
 
     def dtype(self, ref: Ref) -> str:
         return self.nodes[ref.node].dtypes[ref.port]
@@ -161,7 +176,14 @@ class Graph:
             )
             for name, node in self.nodes.items()
         }
-        return Graph(nodes, list(self.inputs), list(self.outputs), dict(self.labels), self.effects)
+        return replace(
+            self,
+            nodes=nodes,
+            inputs=list(self.inputs),
+            outputs=list(self.outputs),
+            labels=dict(self.labels),
+            addresses=dict(self.addresses),
+        )
 
 
 def _copy_attr(value: Any) -> Any:

@@ -41,6 +41,17 @@ PURE_OPS = _names("""
     TensorListStack
 """)
 
+# What only the check runs, since it takes the file as it is. These read or unpack a value.
+READ_OPS = _names("""
+    ReadVariableOp ResourceGather ResourceGatherNd VariableShape DisableCopyOnRead Dequantize
+    OptionalFromValue OptionalNone FakeParam
+""")
+# The check's own variables, which live and die with its session, and the writes that carry state.
+VARIABLE_OPS = _names("""
+    VariableV2 Assign AssignAdd AssignSub
+    VarHandleOp AssignVariableOp AssignAddVariableOp AssignSubVariableOp
+""")
+
 # These often lie before a cut. TensorFlow is asked for their shapes, never to run the graph.
 SHAPE_ONLY_OPS = _names("""
     AudioSpectrogram DecodeRaw DecodeWav Mfcc ParseExample ParseExampleV2 ParseSingleExample

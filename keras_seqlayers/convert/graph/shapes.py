@@ -109,11 +109,22 @@ def _shape_twin(graph: Graph, node: Node) -> Node:
             return Node(node.name, "Gather", node.inputs, attrs, node.dtypes)
     if node.op == "VarHandleOp":
         return placeholder_node(node.name, node.attrs["dtype"], node.attrs["shape"])
-    return replace(node, controls=[])
+    return replace(_without_dropout(node), controls=[])
+
+
+def _without_dropout(node: Node) -> Node:
+    if node.op == "Dropout":
+        return identity_node(node.name, node.inputs[0], node.dtypes[0], node.controls)
+    functions = {
+        key: replace(f, nodes={name: _without_dropout(inner) for name, inner in f.nodes.items()})
+        for key, f in node.attrs.items()
+        if isinstance(f, Graph)
+    }
+    return replace(node, attrs=node.attrs | functions) if functions else node
 
 
 def _is_safe(node: Node) -> bool:
     if node.op == "Const":
         return node.attrs["value"] is not None and not node.dtypes[0].startswith("q")
     inner = (n for f in node.functions() for scope in f.scopes() for n in scope.nodes.values())
-    return all(n.op in _ALLOWED or n.op == "Dropout" for n in (node, *inner))
+    return all(n.op in _ALLOWED for n in (node, *inner))

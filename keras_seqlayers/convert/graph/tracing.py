@@ -1,5 +1,6 @@
 """Where a tensor comes from, and its value if that is fixed. Shared by the passes."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,10 +19,20 @@ FEED_OPS = ("IteratorGetNext", "MultiDeviceIteratorGetNext", "QueueDequeue")
 DECODER_OPS = ("CTCBeamSearchDecoder", "CTCGreedyDecoder")
 FUSED_NORM_OPS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 ADD_OPS = ("Add", "AddV2")
+DIVIDE_OPS = ("RealDiv", "Div")
+CALL_OPS = ("PartitionedCall", "StatefulPartitionedCall")
+# These hand on their first input after checking or printing it.
+CHECKS = ("CheckNumerics", "CheckNumericsV2", "DebugIdentity", "DebugIdentityV2", "Print")
+SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 SELECT_OPS = ("Select", "SelectV2")
 # The ops by which a tensor enters a cond or a loop unchanged.
 CARRIERS = ("Identity", "Enter", "Switch")
+# The ops between a flag's placeholder and the predicate that it makes.
+FLAG_OPS = (*CARRIERS, "Squeeze", "LogicalNot", "Cast")
 
+_WRITE_OPS = re.compile(
+    r"(Resource)?(Assign|Scatter(?!Nd$)|(Sparse)?Apply|CountUpTo|Strided.*Assign)"
+)
 _LARGEST_CONSTANT = 2**16
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(ADD_OPS, np.add),
@@ -73,6 +84,39 @@ def downstream(
             if node.name not in found and node.op not in stop:
                 found.add(node.name)
                 stack.append(node.name)
+    return found
+
+
+def from_data(graph: Graph) -> set[str]:
+    """The nodes that depend on the values of an input, as against its shape or a setting."""
+    nodes = graph.nodes.values()
+    inputs = (n.name for n in nodes if n.op == "Placeholder" and n.attrs["shape"] != ())
+    return downstream(graph.consumers(), inputs, SHAPE_OPS)
+
+
+def is_write(node: Node) -> bool:
+    """Whether a node changes the variable that is its first input."""
+    return bool(_WRITE_OPS.match(node.op) and node.inputs)
+
+
+def used_by(graph: Graph, roots: Iterable[Ref]) -> set[Ref]:
+    """The tensors that `roots` are computed from. A loop or cond may ignore some that it takes."""
+    found, pending = set(), list(roots)
+    while pending:
+        if (ref := pending.pop()) in found:
+            continue
+        found.add(ref)
+        node = graph.nodes[ref.node]
+        if node.op not in WHILE_OPS + IF_OPS:
+            pending += node.inputs
+            continue
+        is_loop = node.op in WHILE_OPS
+        pending.append(node.inputs[ref.port if is_loop else 0])
+        for function in node.functions():
+            is_condition = function is node.attrs.get("cond")
+            inner = used_by(function, [function.outputs[0 if is_condition else ref.port]])
+            ports = (port for port, argument in enumerate(function.inputs) if argument in inner)
+            pending += (Ref(node.name, p) if is_loop else node.inputs[p + 1] for p in ports)
     return found
 
 
@@ -165,6 +209,6 @@ def is_flag(constants: Constants, ref: Ref) -> bool:
     """Whether a predicate is a constant, or a placeholder that should be given one."""
     if constants.scalar(ref) is not None:
         return True
-    source = constants.graph.producer(ref, (*CARRIERS, "Squeeze", "LogicalNot", "Cast"))
+    source = constants.graph.producer(ref, FLAG_OPS)
     # Arguments of functions are placeholders too, but their values come from the caller.
     return source.op == "Placeholder" and not source.attrs["shape"] and constants.outermost

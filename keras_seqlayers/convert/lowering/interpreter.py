@@ -144,7 +144,7 @@ class _Interpreter:
             results = self.translate(frame, node, inputs, name)
             require(
                 max(frame.used[node.name], default=-1) < len(results),
-                "only its first output can be imported",
+                f"its outputs from number {len(results)} on cannot be imported",
             )
         except (ValueError, _AlreadyNoted, *MALFORMED) as error:
             is_first = all(x is not _FAILED for x in inputs)

@@ -1,33 +1,17 @@
-"""Finds batch normalisation, fused or written out, in its training and its inference form."""
+"""Finds normalisation by fixed statistics, fused or written out, which becomes a layer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, Shape, const_node, identity_node
+from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, Shape, const_node
 from keras_seqlayers.convert.graph.shapes import infer_shapes
-from keras_seqlayers.convert.graph.tracing import (
-    ADD_OPS,
-    CARRIERS,
-    FUSED_NORM_OPS,
-    VARIABLE_OPS,
-    Constants,
-    both_ways,
-)
+from keras_seqlayers.convert.graph.tracing import ADD_OPS, FUSED_NORM_OPS, Constants, both_ways
+from keras_seqlayers.convert.prepare.averages import find_averages
 
-_READS = (*CARRIERS, "ReadVariableOp")
-_VIEWS = ("Identity", "Reshape")
+_VIEWS = ("Identity", "Reshape", "Squeeze")
 _DEFAULT_MOMENTUM = 0.99  # Keras's, for a frozen graph, which has lost its updates
-
-
-class _Update(NamedTuple):
-    """variable = momentum * variable + (1 - momentum) * statistic"""
-
-    write: Node
-    variable: Node
-    statistic: Ref
-    momentum: float
 
 
 class _Norm(NamedTuple):
@@ -42,34 +26,7 @@ class _Norm(NamedTuple):
 
 def find_momenta(graph: Graph) -> dict[str, float]:
     """The momentum of each moving average. Call it while the training branches are still there."""
-    return {update.variable.name: update.momentum for update in _updates(graph)}
-
-
-def use_moving_statistics(graph: Graph) -> None:
-    """Turns a normalisation by the batch's statistics into one by their moving averages."""
-    updates = {update.statistic: update for update in _updates(graph)}
-    constants = Constants(graph)
-    for node in list(graph.nodes.values()) if updates else ():
-        if node.op in FUSED_NORM_OPS and node.attrs["is_training"]:
-            statistics = [Ref(node.name, 1), Ref(node.name, 2)]
-        elif norm := _written_out(constants, node):
-            statistics = [_averaged(graph, ref, updates) for ref in (norm.mean, norm.variance)]
-        else:
-            continue
-        if not all(ref in updates for ref in statistics):
-            continue
-        for index, ref in enumerate(statistics):
-            write, variable, *_ = updates[ref]
-            dtype = variable.attrs["dtype"]
-            read = identity_node(f"{variable.name}/moving", Ref(variable.name), dtype)
-            if variable.op == "VarHandleOp":
-                read.op, read.attrs = "ReadVariableOp", {"dtype": dtype}
-            value = graph.add(read)
-            graph.nodes[write.name] = identity_node(write.name, value, dtype)
-            if node.op in FUSED_NORM_OPS:
-                node.inputs[3 + index], node.attrs["is_training"] = value, False
-            else:
-                graph.nodes[ref.node] = identity_node(ref.node, value, dtype)
+    return {each.variable.name: each.momentum for each in find_averages(graph) if each.momentum}
 
 
 def fold_batch_norms(graph: Graph, momenta: Mapping[str, float]) -> None:
@@ -92,60 +49,6 @@ def fold_batch_norms(graph: Graph, momenta: Mapping[str, float]) -> None:
             node.attrs = {"axis": axis, "epsilon": norm.epsilon, "momentum": momentum}
             node.dtypes, node.shapes = node.dtypes[:1], node.shapes[:1]
     graph.prune()
-
-
-def _updates(graph: Graph) -> Iterator[_Update]:
-    # While not training, a graph may switch the momentum to 1, so try both sides of its conds.
-    sides = [Constants(graph, branch=1), Constants(graph, branch=0)]
-    for write in list(graph.nodes.values()):
-        if not write.op.startswith("Assign") or len(write.inputs) != 2:
-            continue
-        variable = graph.producer(write.inputs[0], CARRIERS)
-        for constants in sides if variable.op in (*VARIABLE_OPS, "Const") else ():
-            match = _moving_average(constants, write, Ref(variable.name))
-            if match and 0 <= match[1] < 1:
-                yield _Update(write, variable, _statistic(graph, match[0]), round(match[1], 6))
-                break
-
-
-def _moving_average(constants: Constants, write: Node, variable: Ref) -> tuple[Ref, float] | None:
-    graph, value = constants.graph, write.inputs[1]
-
-    def scaled(ref: Ref) -> Iterator[tuple[Ref, float]]:
-        node = graph.producer(ref)
-        for term, factor in both_ways(node) if node.op == "Mul" else ():
-            if (number := constants.scalar(factor)) is not None:
-                yield term, number
-
-    node = graph.producer(value)
-    if write.op.startswith("AssignSub"):  # variable -= (variable - statistic) * decay
-        for term, decay in scaled(value):
-            gap = graph.producer(term)
-            if gap.op == "Sub" and graph.origin(gap.inputs[0], _READS) == variable:
-                return gap.inputs[1], 1 - decay
-    elif node.op in FUSED_NORM_OPS:
-        return value, 1 - node.attrs.get("exponential_avg_factor", 1.0)
-    elif node.op in ADD_OPS:
-        for old, new in both_ways(node):
-            for (term, momentum), (statistic, _) in zip(scaled(old), scaled(new), strict=False):
-                if graph.origin(term, _READS) == variable:
-                    return statistic, momentum
-    return None
-
-
-def _statistic(graph: Graph, ref: Ref) -> Ref:
-    """Looks past the factor with which Keras undoes the fused op's Bessel correction."""
-    ref = graph.origin(ref, CARRIERS)
-    node = graph.nodes[ref.node]
-    if node.op == "Mul" and graph.producer(node.inputs[0]).op in FUSED_NORM_OPS:
-        return graph.origin(node.inputs[0])
-    return ref
-
-
-def _averaged(graph: Graph, ref: Ref, updates: Mapping[Ref, _Update]) -> Ref:
-    while ref not in updates and graph.nodes[ref.node].op in _VIEWS:
-        ref = graph.nodes[ref.node].inputs[0]
-    return ref
 
 
 def _fused(node: Node, used: set[Ref]) -> _Norm | None:

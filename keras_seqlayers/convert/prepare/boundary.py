@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_seqlayers.convert.errors import GraphImportError
+from keras_seqlayers.convert.graph.ledger import Carry, Give, Ledger
 from keras_seqlayers.convert.graph.nodes import (
     Graph,
     Node,
@@ -21,6 +22,8 @@ from keras_seqlayers.convert.graph.shapes import infer_shapes, recorded_shape
 from keras_seqlayers.convert.graph.tensors import numpy_dtype
 from keras_seqlayers.convert.graph.tracing import FEED_OPS, VARIABLE_OPS, Constants
 from keras_seqlayers.convert.readers.variables import StoredVariables
+
+_MOST_SHOWN = 8  # elements of a constant, in the report
 
 
 def find_tensors(
@@ -77,13 +80,20 @@ def as_shape(graph: Graph, ref: Ref, sizes: Any) -> Shape:
     return tuple(sizes)
 
 
-def set_constants(graph: Graph, values: Mapping[Ref, Any], stored: StoredVariables) -> None:
-    """A weight that is given another value stays a weight."""
-    nodes = {ref: const_node(ref.node, _cast(graph, ref, value)) for ref, value in values.items()}
+def set_constants(
+    graph: Graph, values: Mapping[Ref, Any], stored: StoredVariables, ledger: Ledger
+) -> list[Ref]:
+    """Returns the new constants. A weight that is given another value stays a weight."""
+    arrays = {ref: _cast(graph, ref, value) for ref, value in values.items()}
+    for ref, array in arrays.items():
+        shown = array if array.size <= _MOST_SHOWN else "the values given"
+        edit = Give(graph.in_file(ref), array)
+        ledger.note("constant", f"Fixed at {shown!s}", [graph.label(ref)], edit)
+    nodes = {ref: const_node(ref.node, array) for ref, array in arrays.items()}
     for ref, node in nodes.items():
         old = graph.nodes[ref.node]
         node.trainable = stored.is_trainable(old) if old.op in VARIABLE_OPS else old.trainable
-    _replace(graph, nodes)
+    return _replace(graph, nodes)
 
 
 def cut(graph: Graph, shapes: Mapping[Ref, Shape]) -> list[Ref]:
@@ -106,6 +116,17 @@ def cut_at_feeds(graph: Graph) -> None:
             graph.nodes[name] = _default(graph, node)
         elif node.op in ("Placeholder", "PlaceholderV2"):
             graph.nodes[name] = placeholder_node(name, node.dtypes[0], _declared_shape(node))
+
+
+def list_cuts(graph: Graph, ledger: Ledger) -> None:
+    """Records the final inputs, and lists those that the file computes or fetches itself."""
+    ledger.inputs = list(map(graph.in_file, graph.inputs))
+    for ref, address in zip(graph.inputs, ledger.inputs, strict=True):
+        node = ledger.file.nodes.get(address.node)
+        is_state = any(isinstance(e, Carry) and e.variable == address for e in ledger.edits)
+        if not (is_state or (node and node.op.startswith("Placeholder"))):
+            description = "Takes this tensor as an input, and leaves out what comes before it"
+            ledger.note("cut", description, [graph.label(ref)])
 
 
 def _default(graph: Graph, node: Node) -> Node:
@@ -137,6 +158,7 @@ def _replace(graph: Graph, sources: Mapping[Ref, Node]) -> list[Ref]:
             node.name = f"{ref.node}_{ref.port}"
             moved[ref] = graph.add(node)
             graph.labels[moved[ref]] = graph.label(ref)
+            graph.addresses[node.name] = graph.in_file(ref)
     graph.rewire(moved)
     return [moved.get(ref, ref) for ref in sources]
 

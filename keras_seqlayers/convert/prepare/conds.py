@@ -1,5 +1,7 @@
 """Keeps the live side of each cond whose predicate is a constant."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from keras_seqlayers.convert.errors import GraphImportError
@@ -7,8 +9,9 @@ from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, const_node, id
 from keras_seqlayers.convert.graph.tracing import Constants, is_loop_merge
 
 
-def resolve_conds(graph: Graph) -> None:
-    for constants in Constants(graph).scopes():
+def resolve_conds(graph: Graph, given: Mapping[Ref, np.ndarray]) -> None:
+    """Predicates see the values that are `given` in place of the graph's own."""
+    for constants in Constants(graph, given).scopes():
         _resolve(constants.graph, Constants(constants.graph, constants.known))
 
 

@@ -2,8 +2,7 @@
 
 from keras_seqlayers.convert.graph.nodes import Graph, Ref, identity_node
 from keras_seqlayers.convert.graph.places import Place, after, deepest, place_of
-
-CHECKS = ("CheckNumerics", "CheckNumericsV2", "DebugIdentity", "DebugIdentityV2", "Print")
+from keras_seqlayers.convert.graph.tracing import CHECKS
 
 
 def drop_checks(graph: Graph) -> None:

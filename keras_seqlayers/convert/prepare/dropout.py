@@ -1,16 +1,20 @@
 """Finds dropout by its arithmetic: x, times a random mask, divided by the chance of being kept."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_seqlayers.convert.graph.ledger import Draw, Give, Ledger, Scale
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, Shape, const_node
 from keras_seqlayers.convert.graph.shapes import infer_shapes
 from keras_seqlayers.convert.graph.tensors import numpy_dtype
 from keras_seqlayers.convert.graph.tracing import (
     ADD_OPS,
     CARRIERS,
+    DIVIDE_OPS,
+    FLAG_OPS,
     SELECT_OPS,
     Constants,
     both_ways,
@@ -18,33 +22,96 @@ from keras_seqlayers.convert.graph.tracing import (
 )
 
 _UNIFORM_OPS = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
-_DIVIDE_OPS = ("RealDiv", "Div")
 _MOST_RATES = 64  # in one placeholder
+_OFF = "Dropout with a rate of {rate:.3g} is off, except in training"
+_IDLE = "Draws no random numbers for a mask that keeps everything"
 
 
 class _Mask(NamedTuple):
     keep: float
     noise: Node
+    threshold: Ref  # what the noise is compared with: the keep probability or the rate
+    is_rate: bool
+    keeps_high: bool  # whether it is the high draws that keep an element
+
+    def keep_under(self, constants: Constants) -> float:
+        value = constants.scalar(self.threshold)
+        return math.nan if value is None else 1 - value if self.is_rate else value
+
+    def keeping_draw(self) -> float:
+        return 1 - self.keep / 2 if self.keeps_high else self.keep / 2
 
 
-def fold_dropout(graph: Graph) -> None:
-    """Makes `Dropout` nodes, which also absorb the cond on a flag that turns them on and off."""
-    for constants in Constants(graph).scopes():
+def fold_dropout(graph: Graph, settings: Sequence[Ref], ledger: Ledger) -> dict[Ref, np.ndarray]:
+    """Makes `Dropout` nodes, which also absorb the cond on a flag that turns them on and off.
+
+    Returns, for each of the `settings` that gives one of them its rate, the value that means none.
+    """
+    scopes = list(Constants(graph).scopes())
+    folded = [_fold(constants) for constants in scopes]
+    masks = [list(found.values()) for found in folded]
+    off = {
+        ref: value
+        for ref in (settings if any(masks) else ())
+        if (value := _off_value(graph, ref, masks)) is not None
+    }
+    for ref, value in off.items():
+        ledger.note(
+            "dropout",
+            f"Predicts as if this were {value}; the value that it has sets the rate in training",
+            [graph.label(ref)],
+            Give(graph.in_file(ref), value),
+        )
+    for constants, found, when_off in zip(
+        scopes, folded, list(Constants(graph, off).scopes()), strict=True
+    ):
         scope = constants.graph
-        if not any(node.op in _UNIFORM_OPS for node in scope.nodes.values()):
-            continue
-        nodes = scope.upstream(scope.outputs, controls=True)
-        found = [(node, *match) for node in nodes if (match := _match(constants, node))]
-        shapes = _noise_shapes(scope, [(x, mask.noise) for _, x, mask in found])
-        for node, x, mask in found:
-            if (noise_shape := shapes.get((x, mask.noise.name), None)) != ():
-                attrs = {"rate": round(1 - mask.keep, 6), "noise_shape": noise_shape}
-                node.op, node.inputs, node.attrs = "Dropout", [x], attrs
-        used = {ref for node in scope.nodes.values() for ref in node.inputs}.union(scope.outputs)
-        for node in nodes:
-            if Ref(node.name, 1) not in used:  # a Merge's index says which side ran
-                _absorb_switch(constants, node)
-        _fix_idle_noise(constants)
+        for name, mask in found.items():
+            # Dropout that keeps everything, times the chance of being kept, is its mean.
+            ledger.note(
+                "dropout",
+                _OFF.format(rate=1 - mask.keep) if mask.keep < 1 else _IDLE,
+                [name],
+                Draw(scope.in_file(Ref(mask.noise.name)), mask.keeping_draw()),
+                Scale(scope.in_file(Ref(name)), mask.keep_under(when_off)),
+            )
+        if _draws(scope):
+            _absorb_switches(constants, ledger)
+            _fix_idle_noise(constants, ledger)
+    return off
+
+
+def _draws(graph: Graph) -> bool:
+    return any(node.op in _UNIFORM_OPS for node in graph.nodes.values())
+
+
+def _fold(constants: Constants) -> dict[str, _Mask]:
+    """Rewrites one scope. Returns the mask of each new `Dropout`."""
+    graph = constants.graph
+    nodes = graph.upstream(graph.outputs, controls=True) if _draws(graph) else []
+    found = [(node, *match) for node in nodes if (match := _match(constants, node))]
+    shapes = _noise_shapes(graph, [(x, mask.noise) for _, x, mask in found])
+    masks = {}
+    for node, x, mask in found:
+        if (noise_shape := shapes.get((x, mask.noise.name), None)) != ():
+            attrs = {"rate": round(1 - mask.keep, 6), "noise_shape": noise_shape}
+            node.op, node.inputs, node.attrs, masks[node.name] = "Dropout", [x], attrs, mask
+    # A part of one dropout may look like another.
+    left = graph.upstream(graph.outputs, controls=True) if masks else []
+    return {node.name: masks[node.name] for node in left if node.name in masks}
+
+
+def _off_value(graph: Graph, setting: Ref, masks: list[list[_Mask]]) -> np.ndarray | None:
+    """Ones or zeros, whichever makes some of each scope's masks keep more, and none less."""
+    given = graph.nodes[setting.node].attrs["value"] if setting.node in graph.nodes else None
+    if given is None or "float" not in graph.dtype(setting) or given.size > _MOST_RATES:
+        return None
+    for value in np.ones_like(given), np.zeros_like(given):
+        scopes = zip(Constants(graph, {setting: value}).scopes(), masks, strict=True)
+        keeps = [(mask.keep, mask.keep_under(inner)) for inner, found in scopes for mask in found]
+        if all(old <= new <= 1 for old, new in keeps) and any(old < new for old, new in keeps):
+            return value
+    return None
 
 
 def value_without_dropout(graph: Graph, placeholder: Ref) -> Any:
@@ -71,7 +138,7 @@ def _match(constants: Constants, node: Node) -> tuple[Ref, _Mask] | None:
         if (x := _unscaled(constants, graph.producer(value), mask.keep)) is not None:
             return x, mask
         return (value, mask) if mask.keep == 1 else None
-    if node.op not in ("Mul", *_DIVIDE_OPS):
+    if node.op not in ("Mul", *DIVIDE_OPS):
         return None
     for first, second in both_ways(node):
         inner = graph.producer(first)
@@ -101,7 +168,7 @@ def _unscaled(constants: Constants, node: Node, keep: float) -> Ref | None:
     if node.op == "Mul":
         candidates = [(x, factor, 1 / keep) for x, factor in both_ways(node)]
     else:
-        candidates = [(node.inputs[0], node.inputs[1], keep)] if node.op in _DIVIDE_OPS else []
+        candidates = [(node.inputs[0], node.inputs[1], keep)] if node.op in DIVIDE_OPS else []
     for x, operand, expected in candidates:
         value = constants.scalar(operand)
         if value is not None and math.isclose(value, expected, rel_tol=tolerance):
@@ -122,7 +189,8 @@ def _mask(constants: Constants, ref: Ref) -> _Mask | None:
         noise = _unit_noise(constants, random)
         if noise and (value := constants.scalar(threshold)) is not None:
             keep = 1 - value if is_rate else value
-            return _Mask(keep, noise) if 0 < keep <= 1 else None
+            mask = _Mask(keep, noise, threshold, is_rate, not node.op.startswith("Less"))
+            return mask if 0 < keep <= 1 else None
     return None
 
 
@@ -172,7 +240,7 @@ def _shared_axes(x: Shape, noise: Shape) -> Shape:
     return axes if 1 in axes else None
 
 
-def _fix_idle_noise(constants: Constants) -> None:
+def _fix_idle_noise(constants: Constants, ledger: Ledger) -> None:
     """Alpha dropout and zoneout use their mask in other ways. If it keeps all, noise is moot."""
     graph = constants.graph
     needed = Graph({node.name: node for node in graph.upstream(graph.outputs)})
@@ -185,6 +253,8 @@ def _fix_idle_noise(constants: Constants) -> None:
         while step is not node and len(consumers[step.name]) == 1:
             (step,) = consumers[step.name]
         if step is node:  # the mask is the noise's only use
+            edit = Draw(graph.in_file(Ref(noise.name)), mask.keeping_draw())
+            ledger.note("dropout", _IDLE, [node.name], edit)
             dtype, shape = noise.dtypes[0], noise.inputs[0]
             half = const_node(f"{noise.name}/half", np.array(0.5, numpy_dtype(dtype)))
             half.controls = [shape.node]  # ties it to the loop or cond that it is used in
@@ -192,7 +262,15 @@ def _fix_idle_noise(constants: Constants) -> None:
             noise.attrs = {"T": dtype, "index_type": graph.dtype(shape)}
 
 
-def _absorb_switch(constants: Constants, node: Node) -> None:
+def _absorb_switches(constants: Constants, ledger: Ledger) -> None:
+    graph = constants.graph
+    used = {ref for node in graph.nodes.values() for ref in node.inputs}.union(graph.outputs)
+    for node in graph.upstream(graph.outputs, controls=True):
+        if Ref(node.name, 1) not in used:  # a Merge's index says which side ran
+            _absorb_switch(constants, node, ledger)
+
+
+def _absorb_switch(constants: Constants, node: Node, ledger: Ledger) -> None:
     """`dropout(x) if flag else x` is a Dropout: Keras's own training flag takes over."""
     graph = constants.graph
     if node.op == "Merge" and len(node.inputs) == 2:
@@ -219,4 +297,9 @@ def _absorb_switch(constants: Constants, node: Node) -> None:
         if dropout.op == "Dropout" and outside(dropout.inputs[0]) == outside(plain):
             node.op, node.inputs, node.attrs = "Dropout", [outside(plain)], dict(dropout.attrs)
             node.dtypes, node.shapes = node.dtypes[:1], node.shapes[:1]
+            if constants.scalar(flags[0]) is None:
+                flag = graph.origin(flags[0], FLAG_OPS)
+                edit = Give(graph.in_file(flag), np.zeros((), numpy_dtype(graph.dtype(flag))))
+                description = "Keras's own training mode takes the place of this flag"
+                ledger.note("flag", description, [graph.label(flag)], edit)
             return

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, identity_node
-from keras_seqlayers.convert.graph.tracing import IF_OPS, WHILE_OPS, Constants, is_flag
+from keras_seqlayers.convert.graph.tracing import CALL_OPS, IF_OPS, WHILE_OPS, Constants, is_flag
 
-_CALL_OPS = ("PartitionedCall", "StatefulPartitionedCall")
 _UNNAMED_CALL = re.compile(r"(Stateful)?PartitionedCall(_\d+)?/$")  # adds nothing to a name
 
 
@@ -18,7 +17,7 @@ def inline_calls(graph: Graph) -> None:
         _check_functions(graph, node)
         for function in node.functions():
             inline_calls(function)
-        if node.op in _CALL_OPS:
+        if node.op in CALL_OPS:
             moved |= _forward(graph, node, *_copy_body(graph, node))
         elif node.op == "IdentityN":
             moved |= _forward(graph, node, node.inputs, node.controls)
@@ -45,7 +44,7 @@ def lower_flag_conds(graph: Graph) -> None:
 
 
 def _check_functions(graph: Graph, node: Node) -> None:
-    given = node.inputs if node.op in _CALL_OPS + WHILE_OPS else node.inputs[1:]
+    given = node.inputs if node.op in CALL_OPS + WHILE_OPS else node.inputs[1:]
     for function in node.functions():
         is_condition = node.op in WHILE_OPS and function is node.attrs["cond"]
         takes = [function.dtype(ref) for ref in function.inputs]
@@ -67,6 +66,7 @@ def _copy_body(graph: Graph, call: Node) -> tuple[list[Ref], list[str]]:
         copies[name] = identity_node(copies[name].name, outer, body.dtype(Ref(name)))
     names = {name: graph.add(copy).node for name, copy in copies.items()}
     for name, node in body.nodes.items():
+        graph.addresses[names[name]] = body.in_file(Ref(name))
         if name not in arguments:
             copies[name].inputs = [Ref(names[ref.node], ref.port) for ref in node.inputs]
         waits_for = [] if node.inputs else call.controls
@@ -84,20 +84,24 @@ def _forward(graph: Graph, node: Node, values: list[Ref], controls: list[str]) -
     for port, identity in enumerate(identities):
         identity.shapes = node.shapes[port : port + 1]
     graph.nodes[node.name] = identities[0] if values else Node(node.name, "NoOp", controls=controls)
-    return {Ref(node.name, port): graph.add(identities[port]) for port in range(1, len(values))}
+    moved = {Ref(node.name, port): graph.add(identities[port]) for port in range(1, len(values))}
+    graph.addresses |= {new.node: graph.in_file(old) for old, new in moved.items()}
+    return moved
 
 
 def _lower(graph: Graph, node: Node) -> None:
-    flag, *given = node.inputs
+    flag = node.inputs[0]
+    switches = [_switch(graph, node.name, ref, flag) for ref in node.inputs]
     sides = []
     for port, branch in enumerate(["else_branch", "then_branch"]):
-        attrs = {"f": node.attrs[branch]}
-        call = Node(f"{node.name}/{branch}", _CALL_OPS[0], given, attrs, node.dtypes, node.controls)
+        taken, *given = (Ref(switch, port) for switch in switches)
+        pivot = graph.add(identity_node(f"{node.name}/pivot", taken, "bool"))
+        attrs, controls = {"f": node.attrs[branch]}, [*node.controls, pivot.node]
+        call = Node(f"{node.name}/{branch}", CALL_OPS[0], given, attrs, node.dtypes, controls)
         name = graph.add(call).node
         # A last, extra result carries the branch's effects, even if it has no other.
-        done = graph.add(identity_node(f"{name}/done", flag, "bool", [name]))
-        results = [*(Ref(name, index) for index in range(len(node.dtypes))), done]
-        sides.append([_gate(graph, name, ref, flag)._replace(port=port) for ref in results])
+        done = graph.add(identity_node(f"{name}/done", pivot, "bool", [name]))
+        sides.append([*(Ref(name, index) for index in range(len(node.dtypes))), done])
     merges = [
         graph.add(Node(f"{node.name}/Merge", "Merge", refs, {"T": dtype, "N": 2}, [dtype, "int32"]))
         for dtype, *refs in zip([*node.dtypes, "bool"], *sides, strict=True)
@@ -110,6 +114,6 @@ def _lower(graph: Graph, node: Node) -> None:
     )
 
 
-def _gate(graph: Graph, scope: str, ref: Ref, flag: Ref) -> Ref:
+def _switch(graph: Graph, scope: str, ref: Ref, flag: Ref) -> str:
     dtype = graph.dtype(ref)
-    return graph.add(Node(f"{scope}/Switch", "Switch", [ref, flag], {"T": dtype}, [dtype, dtype]))
+    return graph.add(Node(f"{scope}/Switch", "Switch", [ref, flag], {"T": dtype}, [dtype] * 2)).node

@@ -9,12 +9,12 @@ from keras_seqlayers.convert.graph.tracing import (
     DECODER_OPS,
     LSTM_OPS,
     RECURRENT_OPS,
+    SHAPE_OPS,
     VARIABLE_OPS,
     downstream,
 )
 
 _WEIGHTED_OPS = ("MatMul", "BatchMatMul", "Conv", "Einsum", *RECURRENT_OPS)
-_SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _LOSS_OPS = re.compile(r"CrossEntropy|^CTCLoss")
 _TRAINING_OPS = re.compile(
     r"Assign|Apply|Summary|CrossEntropy|Loss|^(Assert|Save|Stack|PrintV2|Write)|^(Resource)?Scatter"
@@ -92,7 +92,7 @@ class _Search:
             wanted = wanted & downstream(self.consumers, (ref.node for ref in self.graph.inputs))
         nodes = [node for node in self.graph.nodes.values() if node.name in wanted]
         starts = {node.name for node in nodes if node.op in RECURRENT_OPS} or self.data
-        self.reached = downstream(self.consumers, starts, _SHAPE_OPS) & wanted
+        self.reached = downstream(self.consumers, starts, SHAPE_OPS) & wanted
         return [
             node
             for node in nodes

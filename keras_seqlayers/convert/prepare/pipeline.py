@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from keras_seqlayers.convert.errors import GraphImportError
+from keras_seqlayers.convert.graph.ledger import Ledger
 from keras_seqlayers.convert.graph.nodes import Graph, Ref, Shape
 from keras_seqlayers.convert.prepare import (
     batch_norm,
@@ -12,12 +13,14 @@ from keras_seqlayers.convert.prepare import (
     conds,
     controls,
     dropout,
+    effects,
     functions,
     outputs,
     partitions,
     quantised,
     ranks,
     refusals,
+    statistics,
     variables,
 )
 from keras_seqlayers.convert.readers.source import Source, choose_signature
@@ -36,37 +39,44 @@ class Options:
 
 @dataclass
 class Prepared:
+    """A graph that only predicts, and the record of how it differs from the file."""
+
     graph: Graph
-    # The same, but with batch normalisation and partitioned variables as the file has them.
-    unfolded: Graph
+    ledger: Ledger
 
 
 def prepare(source: Source, options: Options) -> Prepared:
     """Rewrites `source.graph` into one that only predicts."""
-    graph = source.graph
+    graph, ledger = source.graph, Ledger(source.graph)
     functions.inline_calls(graph)
     quantised.dequantise_weights(graph)
     variables.mark_frozen_variables(graph)
     stored = StoredVariables(source)
+    ledger.variables = stored.values
+    defaults = [Ref(name) for name in graph.nodes if boundary.has_default(graph, Ref(name))]
     flags = boundary.flags_on_by_default(graph)
-    listed = _set_boundary(source, options, stored)
+    listed, given = _set_boundary(source, options, stored, ledger)
 
-    controls.drop_checks(graph)
     variables.freeze_unwritten(graph, stored)
     functions.lower_flag_conds(graph)
+    side_effects = effects.find_effects(graph)
+    controls.drop_checks(graph)
     momenta = batch_norm.find_momenta(graph)
+    settings = [*given, *defaults, *variables.frozen_scalars(graph)]
     # Before conds, to see dropout in a branch that is off; after, for a rate that a cond picks.
-    dropout.fold_dropout(graph)
-    conds.resolve_conds(graph)
-    dropout.fold_dropout(graph)
-    batch_norm.use_moving_statistics(graph)
+    off_values = dropout.fold_dropout(graph, settings, ledger)
+    conds.resolve_conds(graph, off_values)
+    off_values |= dropout.fold_dropout(graph, settings, ledger)
 
-    declared, graph.inputs = graph.inputs, []
+    declared = graph.inputs
     try:
-        variables.expose_state(graph, stored)
+        statistics.use_moving_statistics(graph, stored, {ref.node for ref in given}, ledger)
+        graph.inputs = []
+        variables.expose_state(graph, stored, ledger)
     except GraphImportError:
-        _refuse_scalars(graph)  # a write may only seem to be state, for want of a training flag
+        _refuse_scalars(graph)  # the trouble may lie in a branch that a training flag turns off
         raise
+    effects.list_left_out(side_effects, ledger)
     state, graph.inputs = graph.inputs, listed or []
     refusals.refuse_oversized(graph, state)
     controls.drop_controls(graph)
@@ -77,18 +87,21 @@ def prepare(source: Source, options: Options) -> Prepared:
     graph.inputs = [ref for ref in in_order if ref.node in graph.nodes]
     refusals.refuse_unportable(graph)
     _refuse_scalars(graph)
+    refusals.refuse_shared_rates(graph, off_values)
     refusals.refuse_training_mode(graph, flags)
     ranks.infer_ranks(graph)
     refusals.refuse_bad_inputs(graph, listed and listed + state)
+    boundary.list_cuts(graph, ledger)
 
-    unfolded = graph.copy()
     partitions.join_partitions(graph)
     batch_norm.fold_batch_norms(graph, momenta)
-    return Prepared(graph, unfolded)
+    return Prepared(graph, ledger)
 
 
-def _set_boundary(source: Source, options: Options, stored: StoredVariables) -> list[Ref] | None:
-    """Sets the graph's outputs and its declared inputs. Returns the inputs that the user listed."""
+def _set_boundary(
+    source: Source, options: Options, stored: StoredVariables, ledger: Ledger
+) -> tuple[list[Ref] | None, list[Ref]]:
+    """Sets the outputs and the declared inputs. Returns the user's inputs and constants."""
     graph = source.graph
     keys = {key for _, named in source.signatures.values() for key in named} - graph.nodes.keys()
     needed = options.outputs is None or any(key in options.outputs for key in keys)
@@ -120,12 +133,16 @@ def _set_boundary(source: Source, options: Options, stored: StoredVariables) -> 
     graph.labels |= {ref: key for ref, (key, _) in zip(refs, named, strict=True)}
 
     refusals.refuse_oversized(graph, list(shapes))  # shape inference may build constants
+    ledger.outputs = list(map(graph.in_file, graph.outputs))
     graph.inputs = boundary.cut(graph, shapes)
-    boundary.set_constants(graph, dict(zip(fixed, constants.values(), strict=True)), stored)
+    values = dict(zip(fixed, constants.values(), strict=True))
+    given = boundary.set_constants(graph, values, stored, ledger)
     boundary.cut_at_feeds(graph)
-    graph.outputs = graph.outputs or outputs.guess_outputs(graph, source.checkpoint is None)
+    if not graph.outputs:
+        graph.outputs = outputs.guess_outputs(graph, source.checkpoint is None)
+        ledger.outputs = list(map(graph.in_file, graph.outputs))
     refusals.refuse_oversized(graph, graph.outputs)
-    return None if options.inputs is None else graph.inputs
+    return None if options.inputs is None else graph.inputs, given
 
 
 def _listed_inputs(

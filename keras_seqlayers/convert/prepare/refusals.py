@@ -15,6 +15,7 @@ from keras_seqlayers.convert.graph.tracing import (
     SELECT_OPS,
     Constants,
     downstream,
+    used_by,
 )
 
 # Steps before and after a model that only TensorFlow can take.
@@ -138,6 +139,18 @@ def refuse_scalars(graph: Graph, off_values: dict[Ref, Any]) -> None:
         raise OptionsNeededError(
             f"No value is given for the scalar placeholder {' or '.join(map(repr, values))}.",
             f"Pass constants={listed}.",
+            {"constants": values},
+        )
+
+
+def refuse_shared_rates(graph: Graph, off_values: dict[Ref, np.ndarray]) -> None:
+    """A setting cannot be both the rate of a `Dropout` and a number that predictions use."""
+    used = used_by(graph, graph.outputs) if off_values else ()
+    if values := {graph.label(ref): off.tolist() for ref, off in off_values.items() if ref in used}:
+        raise OptionsNeededError(
+            f"{next(iter(values))!r} sets a dropout, and the outputs use it in another way too. "
+            "So the model cannot train with one value and predict with another.",
+            f"Pass constants={values}.",
             {"constants": values},
         )
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from keras_seqlayers.convert.errors import GraphImportError
+from keras_seqlayers.convert.graph.ledger import Carry, Ledger
 from keras_seqlayers.convert.graph.nodes import (
     Graph,
     Node,
@@ -57,7 +58,13 @@ def freeze_unwritten(graph: Graph, stored: StoredVariables) -> None:
     _freeze(graph, stored, [node for node in read if node.name not in changing])
 
 
-def expose_state(graph: Graph, stored: StoredVariables) -> None:
+def frozen_scalars(graph: Graph) -> list[Ref]:
+    """The variables that hold one number, as a keep probability may."""
+    nodes = (node for node in graph.nodes.values() if node.trainable is not None)
+    return [Ref(node.name) for node in nodes if np.ndim(node.attrs["value"]) == 0]
+
+
+def expose_state(graph: Graph, stored: StoredVariables, ledger: Ledger) -> None:
     """Makes each variable that a run reads and changes an input, and its new value an output."""
     writes = _side_updates(graph, stored) | _writes(
         graph, graph.upstream(graph.outputs, controls=True)
@@ -76,8 +83,15 @@ def expose_state(graph: Graph, stored: StoredVariables) -> None:
         attrs = graph.nodes[name].attrs
         graph.nodes[name] = placeholder_node(name, attrs["dtype"], attrs["shape"])
         graph.inputs.append(Ref(name))
-        if (value := graph.origin(state[name])) not in given:
+        if is_new := (value := graph.origin(state[name])) not in given:
             graph.outputs.append(value)
+        addresses = tuple(graph.in_file(Ref(write.name)) for write in writes[name])
+        ledger.note(
+            "state",
+            "Takes this variable as an input, and gives its new value as an output",
+            [name],
+            Carry(graph.in_file(Ref(name)), addresses, is_new),
+        )
     _freeze(graph, stored, read)
 
 

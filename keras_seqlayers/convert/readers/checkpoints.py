@@ -33,6 +33,10 @@ class Checkpoint:
     def close(self) -> None:
         self._cleanup.close()
 
+    def holds(self, key: str) -> bool:
+        with self._explaining():
+            return key in self._shapes
+
     def read(self, key: str, part: str = "") -> np.ndarray:
         """A tensor, or the part of it that a saver's slice, such as "6 4 0,3:-", describes."""
         with self._explaining():

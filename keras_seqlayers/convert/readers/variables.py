@@ -21,6 +21,7 @@ class StoredVariables:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.keys: dict[str, tuple[str, str]] = {}
+        self.values: dict[Ref, np.ndarray] = {}  # all that were read, by address
         graph = source.graph
         if source.restore_op in graph.nodes:
             for node in graph.upstream([Ref(source.restore_op)], controls=True):
@@ -29,13 +30,18 @@ class StoredVariables:
                     if entry := _restored(graph, value):
                         self.keys[target.node] = entry
 
+    def holds(self, variable: Node) -> bool:
+        """Whether a variable was saved."""
+        checkpoint = self.source.checkpoint
+        return checkpoint is not None and checkpoint.holds(self._entry(variable.name)[0])
+
     def as_const(self, variable: Node) -> Node:
         if self.source.checkpoint is None:
             raise GraphImportError(
                 f"{variable.name!r} is a variable, and a {self.source.format} holds no value for "
                 "it. Give the checkpoint's .meta file or the SavedModel instead."
             )
-        key, part = self.keys.get(variable.name) or self._by_name(variable.name)
+        key, part = self._entry(variable.name)
         value, attrs = self.source.checkpoint.read(key, part), variable.attrs
         const = const_node(
             variable.name, value.astype(object) if value.dtype.kind == "S" else value
@@ -47,6 +53,7 @@ class StoredVariables:
                 f"The checkpoint is not this graph's: {key!r} is {value.dtype} {value.shape} "
                 f"there, and {attrs['dtype']} {attrs['shape']} in the graph."
             )
+        self.values[self.source.graph.in_file(Ref(variable.name))] = const.attrs["value"]
         const.trainable = self.is_trainable(variable) is not False
         return const
 
@@ -63,7 +70,10 @@ class StoredVariables:
     def _object_ids(self) -> dict[str, int]:
         return self.source.checkpoint.object_ids() if self.source.checkpoint else {}
 
-    def _by_name(self, name: str) -> tuple[str, str]:
+    def _entry(self, name: str) -> tuple[str, str]:
+        """The key and the slice."""
+        if name in self.keys:
+            return self.keys[name]
         described = self.source.variables.get(name)
         if described is None or not (part := described.save_slice_info_def).full_name:
             return name, ""

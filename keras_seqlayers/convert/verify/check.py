@@ -22,7 +22,8 @@ def verify_import(
 ) -> dict[str, float]:
     """Runs a model and the graph that it was imported from on the same inputs, and compares.
 
-    TensorFlow runs only the pruned graph, and only if it consists of known pure ops.
+    TensorFlow runs the file's own nodes, with only the changes that `import_report.changes`
+    lists, and never an op that has an effect. The model runs through `predict`.
 
     Args:
         model: What `import_tf_graph` returned, or that model saved and loaded again.
@@ -38,7 +39,8 @@ def verify_import(
         The largest absolute difference in each output, by tensor name.
 
     Raises:
-        GraphImportError: On a mismatch, naming the first node that differs.
+        GraphImportError: On a mismatch. It names the first node that differs, or says that
+            TensorFlow cannot reproduce its own result that closely.
 
     Example:
         >>> model = import_tf_graph("examples/adder/model.pb")

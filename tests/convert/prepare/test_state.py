@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_seqlayers import GraphImportError
+from keras_seqlayers import GraphImportError, import_tf_graph, verify_import
 from keras_seqlayers.convert.prepare.load import load_graph
 from tests.convert.files.helpers import (
     X,
@@ -39,6 +39,8 @@ def test_two_chunks_equal_two_runs(tmp_path, resource, attached):
         y, update, variables = streaming(resource, attached)
         opened.run(v1.global_variables_initializer())
         graph = load_graph(save_checkpoint(opened, tmp_path), outputs=["y"])
+        errors = verify_import(import_tf_graph(tmp_path, outputs=["y"]), tmp_path, outputs=["y"])
+        assert len(errors) == 3
         state = opened.run(variables)
         runs = [(opened.run([y, update], {"x:0": x})[0], opened.run(variables)) for x in (X, -X)]
     assert ends(graph)[0] == ["x:0", "c:0", "hh:0"]
@@ -81,6 +83,12 @@ def test_reads_see_the_writes_before_them_and_counters_are_dropped(tmp_path):
     found = predict(load_graph(tmp_path), x, module.total.numpy())
     results = module.add(x)
     assert_close(found, [results["a"].numpy(), results["b"].numpy(), module.total.numpy()])
+    model = import_tf_graph(tmp_path)
+    verify_import(model, tmp_path)
+    assert [(change.kind, len(change.nodes)) for change in model.import_report.changes] == [
+        ("state", 1),
+        ("update", 1),
+    ]
 
 
 def in_loop(state, x):

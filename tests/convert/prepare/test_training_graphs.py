@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_seqlayers import GraphImportError, import_tf_graph
+from keras_seqlayers import GraphImportError, import_tf_graph, verify_import
 from keras_seqlayers.convert.prepare.load import load_graph
-from keras_seqlayers.convert.verify.reference import Reference
 from tests.convert.files.helpers import (
     TF1,
     X,
@@ -30,6 +29,12 @@ both_forms = pytest.mark.parametrize("v2", [False, True], ids=["tf1", "tf2"])
 
 def ops(graph):
     return {node.op for scope in graph.scopes() for node in scope.nodes.values()}
+
+
+def checked(source, **options):
+    """The prepared graph, once its model has passed the check against the file."""
+    verify_import(import_tf_graph(source, **options), source, **options)
+    return load_graph(source, **options)
 
 
 def three_times(step, x):
@@ -55,13 +60,11 @@ def test_nested_conds_keep_the_live_branch(tmp_path, v2, in_loop, flag, mode):
         y = tf.identity(three_times(step, features()) if in_loop else step(features()), "y")
         opened.run(w.initializer)
         expected = opened.run(y, {"x:0": X, outer: flag})
-        graph = load_graph(
-            save_checkpoint(opened, tmp_path), outputs=["y"], constants={"flag": flag}
-        )
+        graph = checked(save_checkpoint(opened, tmp_path), outputs=["y"], constants={"flag": flag})
     assert not ops(graph) & {"If", "StatelessIf", "ReadVariableOp"}
     assert all(graph.producer(node.inputs[1]).op == "LoopCond" for node in nodes(graph, "Switch"))
     assert ("Tanh" in ops(graph)) != flag
-    assert_close(Reference(graph).run([X]), expected)
+    assert_close(predict(graph, X), expected)
 
 
 def test_output_in_a_dead_branch_is_refused():
@@ -87,10 +90,10 @@ def test_asserts_and_prints_are_dropped(v2, where):
             "cond": lambda x: tf.cond(tf.shape(x)[1] > 1, lambda: step(x), lambda: x),
         }
         tf.identity(wrap[where](x), "y")
-        graph = load_graph(opened.graph_def, outputs=["y"])
+        graph = checked(opened.graph_def, outputs=["y"])
     assert not ops(graph) & {"Assert", "Print", "PrintV2", "CheckNumerics", "All"}
     assert where != "top" or not any(node.controls for node in graph.nodes.values())
-    assert_close(Reference(graph).run([X]), X + (3 if where == "loop" else 1))
+    assert_close(predict(graph, X), X + (3 if where == "loop" else 1))
 
 
 def noise(x):
@@ -112,7 +115,7 @@ DROPOUTS = {
 def test_forms_of_dropout(form):
     with session() as opened:
         tf.identity(DROPOUTS[form](features() * 2), "y")
-        graph = load_graph(opened.graph_def)
+        graph = checked(opened.graph_def)
     assert [node.attrs for node in nodes(graph, "Dropout")] == [{"rate": 0.25, "noise_shape": None}]
     assert_close(predict(graph, X), X * 2)
 
@@ -158,6 +161,7 @@ def test_dropout_behind_a_flag_keeps_its_rate_and_needs_no_value(v2, constants):
         x, flag = features(), v1.placeholder(tf.bool, [], "flag")
         tf.identity(tf.cond(flag, lambda: tf.nn.dropout(x, 0.5), lambda: tf.identity(x)), "y")
         model = import_tf_graph(opened.graph_def, constants=constants)
+        verify_import(model, opened.graph_def, constants=constants)
     assert [layer.rate for layer in model.layers if isinstance(layer, keras.layers.Dropout)] == [
         0.5
     ]
@@ -169,9 +173,9 @@ def test_rate_that_a_cond_picks_and_dropout_in_a_loop(v2):
     with session(v2) as opened:
         rate = tf.cond(v1.placeholder(tf.bool, [], "flag"), lambda: 0.5, lambda: 0.0)
         tf.identity(three_times(lambda x: tf.nn.dropout(x, rate), features()), "y")
-        graph = load_graph(opened.graph_def, outputs=["y"], constants={"flag": True})
+        graph = checked(opened.graph_def, outputs=["y"], constants={"flag": True})
     assert [node.attrs["rate"] for node in nodes(graph, "Dropout")] == [0.5]
-    assert_close(Reference(graph).run([X]), X)
+    assert_close(predict(graph, X), X)
 
 
 @pytest.mark.parametrize("in_loop", [False, True])
@@ -185,8 +189,8 @@ def test_other_uses_of_a_mask_import_only_when_it_keeps_everything(in_loop):
 
         y = tf.identity(three_times(zoneout, features()) if in_loop else zoneout(features()), "y")
         graph_def, expected = opened.graph_def, opened.run(y, {"x:0": X, keep: 1})
-    graph = load_graph(graph_def, outputs=["y"], constants={"keep": 1})
-    assert_close([predict(graph, X), *Reference(graph).run([X])], [expected] * 2)
+    graph = checked(graph_def, outputs=["y"], constants={"keep": 1})
+    assert_close(predict(graph, X), expected)
     with pytest.raises(GraphImportError, match="Random"):
         import_tf_graph(graph_def, outputs=["y"], constants={"keep": 0.5})
 
@@ -206,8 +210,42 @@ def test_keep_probabilities_in_one_vector():
         tf.identity(tf.nn.dropout(tf.nn.dropout(features(), 1 - keep[0]), 1 - keep[1]), "y")
         with pytest.raises(GraphImportError, match=r"constants={'keep:0': \[1.0, 1.0\]}"):
             load_graph(opened.graph_def)
-        graph = load_graph(opened.graph_def, constants={"keep": [0.75, 0.5]})
+        graph = checked(opened.graph_def, constants={"keep": [0.75, 0.5]})
     assert [node.attrs["rate"] for node in nodes(graph, "Dropout")] == [0.25, 0.5]
+
+
+@both_forms
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_keep_probability_that_is_also_a_factor_is_refused_with_a_value_that_works(v2, in_loop):
+    with session(v2) as opened:
+        keep = v1.placeholder(tf.float32, [], "keep")
+
+        def zoneout(x):
+            return keep * tf.nn.dropout(tf.tanh(x) - x, 1 - keep) + x
+
+        y = tf.identity(three_times(zoneout, features()) if in_loop else zoneout(features()), "y")
+        graph_def, expected = opened.graph_def, opened.run(y, {"x:0": X, keep: 1})
+    with pytest.raises(GraphImportError, match="'keep:0' sets a dropout") as caught:
+        load_graph(graph_def, outputs=["y"], constants={"keep": 0.8})
+    assert_close(predict(checked(graph_def, outputs=["y"], **caught.value.options), X), expected)
+
+
+@both_forms
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_keep_probability_that_is_also_a_flag_predicts_like_one(v2, in_loop):
+    with session(v2) as opened:
+        keep = v1.placeholder_with_default(0.75, [], "keep")
+
+        def step(x):
+            return tf.cond(keep < 1, lambda: x + 1, lambda: x * 2) + tf.nn.dropout(x, 1 - keep)
+
+        y = tf.identity(three_times(step, features()) if in_loop else step(features()), "y")
+        graph, expected = (
+            checked(opened.graph_def, outputs=["y"]),
+            opened.run(y, {"x:0": X, keep: 1}),
+        )
+    assert [node.attrs["rate"] for node in nodes(graph, "Dropout")] == [0.25]
+    assert_close(predict(graph, X), expected)
 
 
 def test_averages_updated_behind_a_flag_ask_for_the_flag(tmp_path):
@@ -265,7 +303,7 @@ def test_training_checkpoint(is_training):
 
 
 def test_batch_norm_built_for_training_predicts_with_its_moving_statistics():
-    graph = load_graph(TF1 / "always_training", outputs=["net/y"])
+    graph = checked(TF1 / "always_training", outputs=["net/y"])
     arrays, expected = tf1_case("always_training")
     assert [node.attrs["momentum"] for node in nodes(graph, "BatchNormalization")] == [
         0.9,
@@ -334,7 +372,7 @@ class Normalised(tf.Module):
 def test_tf2_batch_norm_traced_for_training(tmp_path):
     module, x = Normalised(), X[:, :, None]
     tf.saved_model.save(module, str(tmp_path), module.train)
-    graph = load_graph(tmp_path)
+    graph = checked(tmp_path)
     assert [node.attrs["momentum"] for node in nodes(graph, "BatchNormalization")] == [0.75]
     assert sorted(trainable(graph).values()) == [False, False, True, True]
     assert_close(predict(graph, x), module.normalise(x, False).numpy())

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_seqlayers import GraphImportError, import_tf_graph, verify_import
 from keras_seqlayers.convert.graph import limits
-from keras_seqlayers.convert.prepare.load import load_graph
+from keras_seqlayers.convert.prepare.load import load_prepared
 from keras_seqlayers.convert.verify.reference import Reference
 from tests.convert.files.helpers import (
     ADDER,
@@ -256,7 +256,7 @@ def test_tensorflow_is_never_given_an_op_with_effects(tmp_path):
 
     with session(control_flow_v2=True) as opened:
         y = tf.while_loop(lambda i, _: i < 2, step, (0, features()))[1]
-        graph = load_graph(opened.graph_def, outputs=[y.name])
-    with pytest.raises(GraphImportError, match="DebugIdentityV3, which is not among"):
-        Reference(graph).run([np.ones((1, 1, 2), "float32")])
+        ledger = load_prepared(opened.graph_def, outputs=[y.name]).ledger
+    with pytest.raises(GraphImportError, match="DebugIdentityV3, that the model leaves out"):
+        Reference(ledger).run([np.ones((1, 1, 2), "float32")])
     assert not marker.exists()

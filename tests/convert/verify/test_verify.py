@@ -1,17 +1,21 @@
 """The check against TensorFlow passes right models, fails wrong ones, and says where."""
 
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from keras_seqlayers import GraphImportError, import_tf_graph, verify_import
+from keras_seqlayers.convert import importer
 from keras_seqlayers.convert.graph.op_defs import op_def
-from keras_seqlayers.convert.graph.pure_ops import PURE_OPS
+from keras_seqlayers.convert.graph.pure_ops import PURE_OPS, READ_OPS
+from keras_seqlayers.convert.graph.tracing import CHECKS
 from keras_seqlayers.convert.importer import supported_ops
-from keras_seqlayers.convert.prepare.controls import CHECKS
 from keras_seqlayers.convert.prepare.load import load_graph
-from keras_seqlayers.convert.verify import comparison, samples
+from keras_seqlayers.convert.verify import diagnosis, samples
+from keras_seqlayers.convert.verify.closeness import difference
 from tests.convert.files.helpers import ADDER, TF1, X, block_lstm, features, normal, session, v1
 
 one_backend = pytest.mark.one_backend
@@ -51,15 +55,17 @@ def test_first_node_that_differs_is_named(monkeypatch, position):
             x = x + tf.sigmoid(x, f"step_{index}") - tf.tanh(side)  # a fault stays in the sum
         tf.identity(x, "y")
         graph_def = opened.graph_def
-    convert = comparison.convert_graph
+    convert = diagnosis.convert_graph
 
     def faulty(graph, **options):
         graph = graph.copy()
         graph.nodes[f"step_{position}"].op = "Tanh"
         return convert(graph, **options)
 
-    monkeypatch.setattr(comparison, "convert_graph", faulty)
-    with pytest.raises(GraphImportError, match=f"first node that differs is 'step_{position}:0'"):
+    monkeypatch.setattr(diagnosis, "convert_graph", faulty)
+    with pytest.raises(
+        GraphImportError, match=f"fault of.*first node that differs is 'step_{position}:0'"
+    ):
         verify_import(faulty(load_graph(graph_def))[0], graph_def)
 
 
@@ -79,7 +85,7 @@ def test_first_node_that_differs_is_named(monkeypatch, position):
     ],
 )
 def test_what_counts_as_close(found, wanted, is_close):
-    assert comparison.difference(np.array(found), np.array(wanted), 1e-4)[1] == is_close
+    assert difference(np.array(found), np.array(wanted), 1e-4)[1] == is_close
 
 
 @one_backend
@@ -155,3 +161,59 @@ def test_every_op_that_imports_can_be_checked_and_none_has_effects():
     # These hold state only for the length of one run; bodies are vetted op by op.
     stateful = {op for op in PURE_OPS if op_def(op).is_stateful}
     assert {op for op in stateful if not op.startswith("TensorArray")} == {"If", "While"}
+    assert all(not arg.is_ref for op in READ_OPS for arg in op_def(op).input_arg)
+
+
+@one_backend
+@pytest.mark.parametrize("takes_ids", [False, True])
+def test_model_that_tensorflow_cannot_reproduce_is_not_called_a_fault(takes_ids):
+    with session() as opened:
+        ids = v1.placeholder(tf.int32, [None, None], "ids")
+        x = tf.gather(normal(9, 2), ids) if takes_ids else features()
+        for _ in range(40):
+            x = 3.9 * tf.sin(x @ normal(2, 2) * 2)
+        tf.identity(x, "y")
+        graph_def = opened.graph_def
+    cause = "weights" if takes_ids else "inputs"
+    with pytest.raises(GraphImportError, match=f"no sign of a fault.*last bit of the {cause}"):
+        verify_import(import_tf_graph(graph_def, outputs=["y"]), graph_def, outputs=["y"])
+
+
+@one_backend
+def test_model_that_lets_predict_part_rows_that_belong_together_fails(monkeypatch):
+    with session() as opened:
+        x = features()
+        tf.subtract(x, tf.reduce_mean(x, 0), "y")
+        graph_def = opened.graph_def
+    verify_import(import_tf_graph(graph_def), graph_def)
+    find_rows = importer.find_rows
+    monkeypatch.setattr(
+        importer, "find_rows", lambda *ends: dataclasses.replace(find_rows(*ends), independent=True)
+    )
+    with pytest.raises(GraphImportError, match="differs from TensorFlow"):
+        verify_import(import_tf_graph(graph_def), graph_def)
+
+
+def multiplies_in_tf32():
+    if keras.backend.backend() == "jax":
+        import jax
+
+        return jax.config.jax_default_matmul_precision != "highest"
+    if keras.backend.backend() == "torch":
+        import torch
+
+        return torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32
+    return tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+def test_tf32_is_off_just_while_the_model_is_checked(monkeypatch):
+    model, seen = import_tf_graph(ADDER), []
+    predict = keras.Model.predict
+
+    def spy(*args, **kwargs):
+        seen.append(multiplies_in_tf32())
+        return predict(*args, **kwargs)
+
+    monkeypatch.setattr(keras.Model, "predict", spy)
+    verify_import(model, ADDER, data=[[[1, 2]], [2]])
+    assert (seen, multiplies_in_tf32()) == ([False], True)

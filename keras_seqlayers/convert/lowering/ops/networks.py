@@ -222,19 +222,51 @@ def batch_normalization(
 ) -> Value:
     """gamma, beta, the moving mean and the moving variance."""
     along, last = axis_in(axis, x.rank), x.rank - 1
-    x = build.sized(build.move_axis(x, along, last), last, weights[0].shape[0])
-    result = make("batch_norm", x, *weights, epsilon=epsilon, momentum=momentum)
-    return build.move_axis(result, last, along)
+    # Half precision is normalised in the weights' single precision.
+    wide = build.move_axis(build.cast(x, weights[0].dtype), along, last)
+    wide = build.sized(wide, last, weights[0].shape[0])
+    result = make("batch_norm", wide, *weights, epsilon=epsilon, momentum=momentum)
+    return build.cast(build.move_axis(result, last, along), x.dtype)
 
 
-@op("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", ignores=["exponential_avg_factor"])
+@op("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 def fused_batch_norm(
-    x: Value, *weights: Value, epsilon: float, data_format: str, is_training: bool
-) -> Value:
-    """Only the first output: the others serve training."""
-    require(not is_training, "it is in training mode, and normalises by its batch's statistics")
+    x: Value,
+    gamma: Value,
+    beta: Value,
+    *moving: Value,
+    epsilon: float,
+    data_format: str,
+    is_training: bool,
+    exponential_avg_factor: float = 1.0,
+) -> list[Value]:
+    """The result and the next moving statistics. The other outputs serve the gradient."""
     axis = _channel_axis(data_format, x.rank)
-    return batch_normalization(x, *weights, axis=axis, epsilon=epsilon, momentum=0.99)
+    normalise = functools.partial(
+        batch_normalization, x, gamma, beta, axis=axis, epsilon=epsilon, momentum=0.99
+    )
+    if not is_training:
+        return [normalise(*moving), *moving]
+    mean, variance, unbiased = _moments(build.cast(x, gamma.dtype), axis)
+
+    def averaged(old: Value, new: Value) -> Value:
+        kept = apply("multiply", old, 1 - exponential_avg_factor)
+        return apply("add", kept, apply("multiply", new, exponential_avg_factor))
+
+    fresh = [mean, unbiased]
+    updated = fresh if exponential_avg_factor == 1 else map(averaged, moving, fresh)
+    return [normalise(mean, variance), *updated]
+
+
+def _moments(x: Value, channel_axis: int) -> tuple[Value, Value, Value]:
+    """Each channel's mean and variance, and the variance with Bessel's correction."""
+    others = [axis for axis in range(x.rank) if axis != channel_axis]
+    mean = build.reduce("mean", x, others, keep=True)
+    variance = build.reduce("mean", apply("square", apply("subtract", x, mean)), others)
+    count = sizes.product(x.shape[axis] for axis in others)
+    counts = (build.cast(constant(n), x.dtype) for n in (count, sizes.maximum(count - 1, 1)))
+    unbiased = apply("multiply", variance, apply("divide", *counts))
+    return build.drop_axes(mean, others), variance, unbiased
 
 
 @op("Dropout")

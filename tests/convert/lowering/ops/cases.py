@@ -304,6 +304,16 @@ each(
     IMAGE,
 )
 
+
+def by_the_batch(op, x, **options):
+    """Nothing keeps an average here, so the batch's statistics are all that there is."""
+    return op(x=x, **statistics() | {"mean": [], "variance": []}, is_training=True, **options)[:3]
+
+
+each("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", by_the_batch, IMAGE)
+each("FusedBatchNormV3", by_the_batch, IMAGE[:1, :1, :1])
+each("FusedBatchNormV3", lambda op, x: by_the_batch(op, x, data_format="NCHW"), IMAGE[:, :4])
+
 OPTIONS = {"use_peephole": True, "cell_clip": 0.6}
 case(
     "BlockLSTM",

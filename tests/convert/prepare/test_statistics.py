@@ -1,0 +1,145 @@
+"""Training graphs predict as TensorFlow's own inference graph does, or are refused."""
+
+import os
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_seqlayers import GraphImportError, import_tf_graph, verify_import
+from tests.convert.files.helpers import (
+    X,
+    assert_close,
+    features,
+    normal,
+    save_checkpoint,
+    session,
+    v1,
+)
+from tests.convert.prepare.training_graphs import NORMS, UPDATES, WIDTH, Design
+
+pytestmark = pytest.mark.one_backend
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 30))
+ROWS = normal(40, 5, WIDTH) * 2 + 1  # more than `predict` takes at once
+
+
+def imported(design, folder):
+    """The model, once it has equalled the inference graph and passed the check."""
+    with session(design.v2) as opened:
+        x, _, right, updates, constants, training = design.build()
+        opened.run(v1.global_variables_initializer())
+        for step in range(5 * design.was_trained):
+            opened.run(updates, {x: normal(6, 5, WIDTH, seed=step) * 2 + 1, **training})
+        source, expected = save_checkpoint(opened, folder), opened.run(right, {x: ROWS})
+    options = {"outputs": ["y"], "constants": constants}
+    model = import_tf_graph(source, **options)
+    tolerance = 3e-2 if any(norm == "float16" for norm, _ in design.norms) else 1e-4
+    np.testing.assert_allclose(model.predict(ROWS, verbose=0), expected, tolerance, tolerance)
+    verify_import(model, source, data=[ROWS[:4]], tolerance=tolerance, **options)
+    return model
+
+
+@pytest.mark.parametrize("seed", range(ROUNDS))
+def test_drawn_training_graph(tmp_path, seed):
+    design = Design.draw(seed)
+    try:
+        imported(design, tmp_path)
+    except GraphImportError as error:
+        is_refusal = "normalisation in training mode" in str(error) or "sets a dropout" in str(
+            error
+        )
+        if not (is_refusal and design.may_be_refused):
+            raise
+
+
+def always_training(norm, update="subtract", was_trained=True):
+    return Design(
+        [(norm, update)], "current", "none", True, False, was_trained, False, False, False
+    )
+
+
+@pytest.mark.parametrize("was_trained", [False, True])
+@pytest.mark.parametrize("norm", [name for name in NORMS if name != "other moments"])
+def test_averages_are_used_just_if_they_were_updated(tmp_path, norm, was_trained):
+    report = imported(always_training(norm, was_trained=was_trained), tmp_path).import_report
+    kind = "moving statistics" if was_trained else "batch statistics"
+    assert [change.kind for change in report.changes] == ["dropout", kind]
+    assert was_trained or not report.rows_independent
+
+
+@pytest.mark.parametrize("update", [name for name in UPDATES if name not in ("clipped", "two")])
+def test_spellings_of_an_average_give_a_layer_that_keeps_its_momentum(tmp_path, update):
+    model = imported(always_training("moments", update), tmp_path)
+    momenta = [layer.momentum for layer in model.layers if hasattr(layer, "momentum")]
+    assert momenta == [0.99 if update == "scheduled" else 0.75]
+
+
+@pytest.mark.parametrize(
+    ("norm", "update", "cause"),
+    [
+        ("other moments", "subtract", "keeps track of the same tensor"),
+        ("moments", "clipped", "keeps track of the same tensor"),
+        ("fused", "two", "several averages"),
+    ],
+)
+def test_average_that_cannot_be_proved_is_refused(tmp_path, norm, update, cause):
+    with pytest.raises(GraphImportError, match=f"{cause}.*Build the graph for inference"):
+        imported(always_training(norm, update), tmp_path)
+
+
+def centred(initializer, averaged=(0, 1)):
+    x = features()
+    moments = tf.nn.moments(x, [0, 1])
+    tf.identity(tf.nn.batch_normalization(x, *moments, None, None, 0.1), "y")
+    kept = [v1.get_variable(f"kept_{index}", [2], initializer=initializer) for index in averaged]
+    return kept, [
+        UPDATES["blend"](v, moments[index]) for v, index in zip(kept, averaged, strict=True)
+    ]
+
+
+def test_average_of_only_the_mean_is_refused(tmp_path):
+    with session() as opened:
+        _, updates = centred(v1.zeros_initializer(), averaged=[0])
+        opened.run(v1.global_variables_initializer())
+        opened.run(updates, {"x:0": X})
+        with pytest.raises(GraphImportError, match="only some of its statistics"):
+            import_tf_graph(save_checkpoint(opened, tmp_path), outputs=["y"])
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_average_that_is_as_it_started_or_was_not_saved_is_not_used(tmp_path, is_saved):
+    with session() as opened:
+        _, updates = centred(v1.constant_initializer([0.5, 2.0]))
+        other = v1.get_variable("other", [1])
+        opened.run(v1.global_variables_initializer())
+        opened.run([] if is_saved else updates, {"x:0": X})
+        source = save_checkpoint(opened, tmp_path, var_list=None if is_saved else [other])
+        expected = opened.run("y:0", {"x:0": X})
+    assert_close(import_tf_graph(source, outputs=["y"]).predict_on_batch(X), expected)
+
+
+def test_average_that_starts_from_random_numbers_needs_the_users_word(tmp_path):
+    with session() as opened:
+        kept, _ = centred(v1.random_uniform_initializer(0.5, 1))
+        opened.run(v1.global_variables_initializer())
+        source, (mean, variance) = save_checkpoint(opened, tmp_path), opened.run(kept)
+    with pytest.raises(GraphImportError, match=r"random numbers.*`constants`"):
+        import_tf_graph(source, outputs=["y"])
+    model = import_tf_graph(source, outputs=["y"], constants={"kept_0": mean, "kept_1": variance})
+    assert_close(model.predict_on_batch(X), (X - mean) / np.sqrt(variance + 0.1))
+
+
+def test_averages_that_only_watch_a_layer_normalisation_or_a_gradient_change_nothing(tmp_path):
+    with session() as opened:
+        x, gamma = features(), v1.get_variable("gamma", [2])
+        rows = tf.nn.moments(x, [2], keepdims=True)
+        h = tf.nn.batch_normalization(x, *rows, None, None, 0.1) @ normal(2, 2)
+        h = tf.nn.batch_normalization(h, *tf.nn.moments(h, [0, 1]), None, gamma, 0.1)
+        y = tf.identity(tf.tanh(h), "y")
+        watched = [tf.reduce_mean(rows[0], [0, 1]), tf.gradients(y, gamma)[0]]
+        average = tf.train.ExponentialMovingAverage(0.5).apply(watched)
+        opened.run(v1.global_variables_initializer())
+        opened.run(average, {x: X})
+        model = import_tf_graph(save_checkpoint(opened, tmp_path), outputs=["y"])
+        assert_close(model.predict_on_batch(X), opened.run(y, {x: X}))
+    assert model.import_report.changes == ()

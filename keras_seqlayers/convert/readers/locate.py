@@ -1,6 +1,7 @@
 """From the path that a user gives to the file with the graph and the checkpoint beside it."""
 
 import glob
+import ntpath
 import re
 from pathlib import Path, PureWindowsPath
 
@@ -79,15 +80,47 @@ def _in_folder(folder: Path) -> tuple[Path, Path | None]:
 
 def _latest_prefix(state_file: Path) -> Path:
     refuse_stand_ins(state_file)
-    recorded = parse_text(as_text(state_file.read_bytes()), CheckpointState()).model_checkpoint_path
-    # The path is often from another machine, of either kind; the files travel with this one.
-    name = _PART_OF_CHECKPOINT.sub("", PureWindowsPath(recorded).name)
-    if not name or "\0" in name or not checkpoint_files(state_file.parent / name):
+    state = parse_text(as_text(state_file.read_bytes()), CheckpointState())
+    folder, recorded = state_file.parent.resolve(), state.model_checkpoint_path
+    tails = _possible_tails(folder, recorded)
+    found = [tail for tail in tails if checkpoint_files(folder / tail)]
+    if len(found) > 1:  # unless it was renamed, the folder itself is a part of the path
+        whole = _parts(recorded)
+        found = [t for t in found if whole[: -len(t.parts)][-1:] == (folder.name,)] or found
+    if len(found) == 1:
+        return state_file.parent / found[0]
+    if found:
         raise GraphImportError(
-            f"The file `checkpoint` names {recorded!r}, but the folder has no checkpoint {name!r}. "
-            "Give the .meta file of one that it has."
+            f"The file `checkpoint` names {recorded!r}, which here may be "
+            f"{' or '.join(repr(str(tail)) for tail in found)}. Give the path of the one you mean."
         )
-    return state_file.parent / name
+    raise GraphImportError(
+        f"The file `checkpoint` names {recorded!r}, but the folder has no checkpoint "
+        f"{str(tails[0]) if tails else recorded!r}. Give the .meta file of one that it has."
+    )
+
+
+def _possible_tails(folder: Path, recorded: str) -> list[Path]:
+    """Where in `folder` a recorded path may lead, shortest first. It never leads out of it."""
+    parts, here = _parts(recorded), _parts(str(folder))
+    is_relative = not PureWindowsPath(recorded).anchor
+    names = [part for part in parts[0 if is_relative else 1 :] if part != ".."]
+    if not names or "\0" in recorded:
+        return []
+    if parts[: len(here)] == here and len(parts) > len(here):
+        return [Path(*parts[len(here) :])]
+    if is_relative and ".." not in parts:  # TensorFlow reads it from this folder
+        path = Path(*parts)
+        is_subfolder = (folder / path.parent).is_dir() and path.parent.name != folder.name
+        if is_subfolder or checkpoint_files(folder / path):
+            return [path]
+    # It starts on another machine, or where training ran, so any of its folders may be this one.
+    return [Path(*names[start:]) for start in reversed(range(len(names)))]
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    """The parts of a checkpoint's prefix, from a machine of either kind."""
+    return PureWindowsPath(ntpath.normpath(_PART_OF_CHECKPOINT.sub("", path))).parts
 
 
 def _with_graph(prefix: Path) -> tuple[Path, Path]:

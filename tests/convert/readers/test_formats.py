@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 
 from keras_seqlayers import GraphImportError
 from keras_seqlayers.convert.prepare.load import load_graph
@@ -122,6 +123,76 @@ def test_moved_folder_uses_its_own_latest_checkpoint(tmp_path, recorded):
     moved = shutil.move(tmp_path / "run", tmp_path / "copy [1]")
     (moved / "checkpoint").write_text(f'model_checkpoint_path: "{recorded}"\r\n', "utf-8-sig")
     assert_close(predict(load_graph(moved), X), expected)
+
+
+@pytest.fixture(scope="module")
+def two_checkpoints(tmp_path_factory):
+    """A folder with `model-3` and `best/model-3`, and what TensorFlow computes with each."""
+    folder, expected = tmp_path_factory.mktemp("two"), {}
+    with session() as opened:
+        started_network(opened)
+        saver = v1.train.Saver(max_to_keep=None)
+        for name in ("model-3", "best/model-3"):
+            opened.run([v.assign(v * 2) for v in v1.global_variables()])
+            saver.save(opened, str(folder / name), write_state=False)
+            expected[name] = opened.run("y:0", {"x:0": X})
+    return folder, expected
+
+
+def copy_with_state(original, folder, recorded):
+    shutil.copytree(original, folder)
+    state = CheckpointState(model_checkpoint_path=recorded.format(folder))
+    (folder / "checkpoint").write_text(str(state))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "recorded", "meant"),
+    [
+        ("run", "best/model-3", "best/model-3"),
+        ("run", r".\best\model-3", "best/model-3"),
+        ("run", "{}/best/model-3", "best/model-3"),
+        ("run", "/home/someone/run/best/model-3", "best/model-3"),
+        ("run", r"C:\runs\run\best\model-3", "best/model-3"),
+        ("run", "runs/run/best/model-3", "best/model-3"),
+        ("renamed", "runs/run/model-3", "model-3"),
+        ("renamed", "/run/model-3", "model-3"),
+        ("best", "{}/model-3", "model-3"),
+        ("best", "/run/best/model-3", "model-3"),
+    ],
+)
+def test_the_checkpoint_that_is_named_is_loaded(two_checkpoints, tmp_path, name, recorded, meant):
+    original, expected = two_checkpoints
+    folder = copy_with_state(original, tmp_path / name, recorded)
+    assert_close(predict(load_graph(folder), X), expected[meant])
+
+
+def test_a_name_that_fits_two_checkpoints_is_refused(two_checkpoints, tmp_path):
+    original, expected = two_checkpoints
+    folder = copy_with_state(original, tmp_path / "renamed", "/run/best/model-3")
+    with pytest.raises(GraphImportError, match="may be 'model-3' or 'best/model-3'"):
+        load_graph(folder)
+    for name, y in expected.items():
+        assert_close(predict(load_graph(folder / name), X), y)
+
+
+@pytest.mark.parametrize("recorded", ["best/model-3", "{}/best/model-3"])
+def test_no_other_checkpoint_stands_in_for_a_missing_one(two_checkpoints, tmp_path, recorded):
+    folder = copy_with_state(two_checkpoints[0], tmp_path / "run", recorded)
+    for path in folder.glob("best/*"):
+        path.unlink()
+    with pytest.raises(GraphImportError, match="no checkpoint 'best/model-3'"):
+        load_graph(folder)
+
+
+@pytest.mark.parametrize("recorded", ["../run/model-3", "{}/run/model-3"])
+def test_a_checkpoint_file_never_leads_out_of_its_folder(two_checkpoints, tmp_path, recorded):
+    shutil.copytree(two_checkpoints[0], tmp_path / "run")
+    (tmp_path / "other").mkdir()
+    state = CheckpointState(model_checkpoint_path=recorded.format(tmp_path))
+    (tmp_path / "other" / "checkpoint").write_text(str(state))
+    with pytest.raises(GraphImportError, match="no checkpoint 'model-3'"):
+        load_graph(tmp_path / "other")
 
 
 def test_graph_written_once_serves_later_checkpoints(tmp_path):

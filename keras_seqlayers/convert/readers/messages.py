@@ -16,26 +16,34 @@ from keras_seqlayers.convert.graph import limits
 
 _MAX_MESSAGE_BYTES = 2**31  # a limit of protocol buffers themselves
 _FIRST_FIELD = re.compile(r"(?:\s|#[^\n]*\n)*+(\w+)\s*[:{<]")
+# By the pattern that a file starts with. A checkpoint's shard is raw numbers, so none is short.
 _LOOKALIKES = {
-    b"version https://git-lfs": "a Git LFS pointer, not the model. Fetch it with `git lfs pull`",
-    b"PK\x03\x04": "a zip archive. Unpack it; or, if it is a .keras file, Keras itself loads it",
-    b"\x1f\x8b": "a gzip archive. Unpack it first",
-    b"\x89HDF": "an HDF5 file, not a TensorFlow graph",
-    b"<!DOCTYPE": "a web page, not the model. Download the raw file",
+    rb"version https://git-lfs": "a Git LFS pointer, not the model. Fetch it with `git lfs pull`",
+    rb"\n*<!DOCTYPE": "a web page, not the model. Download the raw file",
+    rb"\x89HDF": "an HDF5 file, not a TensorFlow graph",
+    rb".{4}TFL3": "a TensorFlow Lite model, not a TensorFlow graph",
+    rb"PK\x03\x04": "a zip archive. Unpack it; or, if it is a .keras file, Keras itself loads it",
+    rb".{257}ustar(  )?\x00|.{148}[0-7]{6}\x00 ": "a tar archive. Unpack it first",
+    rb"\x1f\x8b\x08": "a gzip archive. Unpack it first",
+    rb"BZh[1-9]1AY&SY": "a bzip2 archive. Unpack it first",
+    rb"\xfd7zXZ\x00": "an xz archive. Unpack it first",
+    rb"\x5d\x00\x00..\xff{8}": "an LZMA archive. Unpack it first",
+    rb"\x28\xb5\x2f\xfd": "a Zstandard archive. Unpack it first",
+    rb"\x04\x22\x4d\x18": "an LZ4 archive. Unpack it first",
+    rb"7z\xbc\xaf\x27\x1c": "a 7z archive. Unpack it first",
+    rb"Rar!\x1a\x07": "a RAR archive. Unpack it first",
 }
 
 
 def refuse_stand_ins(path: Path) -> None:
     """Explains the files that people get in place of the one that they meant to download."""
     with path.open("rb") as file:
-        head = file.read(64).lstrip(b"\n")
-    if not path.stat().st_size:
+        head = file.read(512)
+    if not head:
         raise GraphImportError(f"{path.name} is empty.")
     for start, what in _LOOKALIKES.items():
-        if head.startswith(start):
+        if re.match(start, head, re.DOTALL):
             raise GraphImportError(f"{path.name} is {what}.")
-    if head[4:8] == b"TFL3":
-        raise GraphImportError(f"{path.name} is a TensorFlow Lite model, not a TensorFlow graph.")
 
 
 def as_text(data: bytes) -> str:

@@ -1,7 +1,11 @@
 """Broken, foreign and hostile files get a `GraphImportError` that names the file and the cause."""
 
+import bz2
 import gzip
+import io
+import lzma
 import shutil
+import tarfile
 
 import numpy as np
 import pytest
@@ -37,6 +41,12 @@ def refusal(path, **options):
     return str(caught.value)
 
 
+def tar(format):
+    with tarfile.open(mode="w", fileobj=(data := io.BytesIO()), format=format) as archive:
+        archive.add(ADDER, "model.pb")
+    return data.getvalue()
+
+
 def written(tmp_path, graph_def):
     (tmp_path / "model.pb").write_bytes(graph_def.SerializeToString())
     return tmp_path / "model.pb"
@@ -50,6 +60,12 @@ def written(tmp_path, graph_def):
         (LFS_POINTER, "Git LFS pointer"),
         (b"\n\n<!DOCTYPE html><html>", "web page"),
         (gzip.compress(b"model"), "gzip"),
+        (tar(tarfile.GNU_FORMAT), "tar archive. Unpack"),
+        (tar(tarfile.PAX_FORMAT), "tar archive. Unpack"),
+        (bz2.compress(b"model"), "bzip2 archive. Unpack"),
+        (lzma.compress(b"model"), "xz archive. Unpack"),
+        (lzma.compress(b"model", lzma.FORMAT_ALONE), "LZMA archive. Unpack"),
+        (b"7z\xbc\xaf'\x1c\x00\x04" + bytes(24), "7z archive. Unpack"),
         (b"\x89PNG\r\n\x1a\n" + bytes(100), "not a TensorFlow model"),
         (b"name,score\nx,1\n", "not a TensorFlow model"),
         (b'node {\n name: "x"\n op: "Placeholder"\n attr {', "not a valid GraphDef"),

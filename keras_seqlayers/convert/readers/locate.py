@@ -18,6 +18,8 @@ def locate(path: Path) -> tuple[Path, Path | None]:
     """The file that holds the graph, and the checkpoint's prefix if the path picks one."""
     if path.is_dir():
         return _in_folder(path)
+    if path.name == "tfhub_module.pb" and path.is_file():  # it only marks its folder as a module
+        return locate(path.with_name("saved_model.pb"))
     if path.name == "checkpoint" and path.is_file():
         return _with_graph(_latest_prefix(path))
     prefix = path.with_name(_PART_OF_CHECKPOINT.sub("", path.name) or path.name)

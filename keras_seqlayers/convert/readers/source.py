@@ -108,7 +108,11 @@ def _tagged(saved_model: Any, tags: str | Iterable[str] | None) -> Any:
     by_tags = {frozenset(meta.meta_info_def.tags): meta for meta in saved_model.meta_graphs}
     if tags is None and len(by_tags) == 1:
         return saved_model.meta_graphs[0]
-    wanted = frozenset(tags.split(",") if isinstance(tags, str) else tags or ["serve"])
+    if tags is None:  # in a TF-Hub module, the graph for inference is the one without tags
+        is_module = frozenset() in by_tags and frozenset(["serve"]) not in by_tags
+        wanted = frozenset([] if is_module else ["serve"])
+    else:
+        wanted = frozenset(tags.split(",") if isinstance(tags, str) else tags) - {""}
     if wanted in by_tags:
         return by_tags[wanted]
     choices = [sorted(found) for found in by_tags]

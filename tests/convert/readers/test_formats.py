@@ -1,14 +1,17 @@
 """Each kind of file gives the graph that TensorFlow would run."""
 
+import json
 import os
+import shlex
 import shutil
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 
-from keras_seqlayers import GraphImportError
+from keras_seqlayers import GraphImportError, cli
 from keras_seqlayers.convert.prepare.load import load_graph
 from tests.convert.files.helpers import (
     TF1,
@@ -330,6 +333,43 @@ def test_tf1_saved_model(tf1_saved_model, given, options, wanted):
 def test_wrong_tags_or_signature_list_the_right_ones(tf1_saved_model, options, message):
     with pytest.raises(GraphImportError, match=message):
         load_graph(tf1_saved_model[0], **options)
+
+
+@pytest.fixture(scope="module")
+def hub_module(tmp_path_factory):
+    """As TF-Hub writes one: a graph without tags, one for training, and "default" for each key."""
+    folder = tmp_path_factory.mktemp("hub") / "module"
+    with session() as opened:
+        expected = started_network(opened)
+        x, y = map(opened.graph.get_tensor_by_name, ["x:0", "y:0"])
+        noisy, plain = (
+            {"default": v1.saved_model.predict_signature_def({"default": x}, {"default": output})}
+            for output in (y + 1, y)
+        )
+        builder = v1.saved_model.Builder(str(folder))
+        builder.add_meta_graph_and_variables(opened, ["train"], noisy)
+        builder.add_meta_graph([], plain)
+        builder.save()
+    (folder / "tfhub_module.pb").write_bytes(b"\x08\x03")
+    return folder, expected
+
+
+@pytest.mark.parametrize(
+    ("given", "tags"), [("", None), ("", []), ("", ""), ("", [""]), ("tfhub_module.pb", None)]
+)
+def test_hub_module_gives_its_untagged_graph(hub_module, given, tags):
+    folder, expected = hub_module
+    assert_close(predict(load_graph(folder / given, tags=tags), X), expected)
+
+
+@pytest.mark.parametrize("options", [[], ["--tags", ""]])
+def test_the_suggested_line_converts_a_hub_module(hub_module, options, tmp_path, capsys):
+    folder, expected = hub_module
+    assert cli.main(["inspect", str(folder), "--json", *options]) == 0
+    words = shlex.split(json.loads(capsys.readouterr().out)["command"])[1:]
+    words[2] = str(tmp_path / "module.keras")
+    assert cli.main(words) == 0
+    assert_close(keras.saving.load_model(words[2]).predict_on_batch(X), expected)
 
 
 def test_tf2_saved_model_with_nested_functions_and_variables_of_one_name(tmp_path):

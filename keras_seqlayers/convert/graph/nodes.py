@@ -60,6 +60,8 @@ class Graph:
     # What this scope's nodes start with in an address, and the address of each that has moved.
     path: str = ""
     addresses: dict[str, Ref] = field(default_factory=dict)
+    # Placeholders that an old file describes in the same way whether they are scalars or not.
+    maybe_scalars: list[str] = field(default_factory=list)
 
     def label(self, ref: Ref) -> str:
         """The name under which users know a tensor."""

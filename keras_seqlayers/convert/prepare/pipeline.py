@@ -85,6 +85,7 @@ def prepare(source: Source, options: Options) -> Prepared:
         [*declared, *(ref for ref in placeholders if ref not in state), *state]
     )
     graph.inputs = [ref for ref in in_order if ref.node in graph.nodes]
+    ranks.find_scalars(graph)
     refusals.refuse_unportable(graph)
     _refuse_scalars(graph)
     refusals.refuse_shared_rates(graph, off_values)

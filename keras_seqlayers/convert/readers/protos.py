@@ -8,6 +8,7 @@ from keras_seqlayers.convert.graph import limits
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, placeholder_node
 from keras_seqlayers.convert.graph.op_defs import argument_dtypes, flat_dtypes, op_def
 from keras_seqlayers.convert.graph.tensors import decode_dtype, decode_shape, decode_tensor
+from keras_seqlayers.convert.readers import legacy
 
 # Other ops' functions, such as those of datasets, are left as names.
 _FUNCTION_OPS = {
@@ -25,7 +26,9 @@ def decode_graph(graph_def: Any) -> Graph:
     """Every node of a GraphDef. The graph has no inputs or outputs yet."""
     decoder = _Decoder(graph_def.library)
     decoder.count(graph_def.node, ())
-    return decoder.graph(graph_def.node, Graph())
+    graph = decoder.graph(graph_def.node, Graph())
+    legacy.upgrade(graph, graph_def.versions.producer)
+    return graph
 
 
 class _Decoder:

@@ -100,7 +100,10 @@ def convert_graph(
         rows_first = all(axis == 0 or (batch_first and axis) for axis in axes)
         independent = rows_first and rows.independent
 
-        tensors = connect(inputs, _as_layers(outputs), list(map(graph.label, graph.outputs)))
+        labels = list(map(graph.label, graph.outputs))
+        tensors = connect(
+            inputs, _as_layers(outputs), labels, rows_first=rows_first, independent=independent
+        )
         if independent:
             model = keras.Model(*tensors, name="imported")
         else:

@@ -11,6 +11,7 @@ from keras_seqlayers.layers.saved_format import VersionedLayer, register
 from keras_seqlayers.layers.time_axis import Tensor
 from keras_seqlayers.lstm.export import refuse_tracing
 from keras_seqlayers.runtime import program as programs
+from keras_seqlayers.runtime.cut_guard import CutGuard
 from keras_seqlayers.runtime.kernels import available
 
 
@@ -33,6 +34,10 @@ class GraphOps(VersionedLayer):
             knows them as `w0`, `w1` and so on.
         output_specs: The `shape` and `dtype` of each output, and as `mask` the index of the
             input whose mask it keeps, or None.
+        whole_batch: Whether cutting a model's inputs along axis 0 may change this layer's result.
+            `predict` then raises where it would cut them, whichever model holds the layer.
+        fixed_batch_size: The only number of rows that the graph takes, if it has one. `predict`
+            may cut the inputs into batches of that size.
 
     Call arguments:
         inputs: A tensor or a list of them, as the program has inputs.
@@ -43,12 +48,15 @@ class GraphOps(VersionedLayer):
         program: programs.Program,
         weight_specs: list[dict[str, Any]],
         output_specs: list[dict[str, Any]],
+        whole_batch: bool = False,
+        fixed_batch_size: int | None = None,
         **kwargs: Any,
     ) -> None:
         # The graph's own dtypes hold, whatever the policy.
         super().__init__(**{"dtype": "float32", **kwargs, "autocast": False})
         programs.check(program)
         self._definition = _Definition(program, weight_specs, output_specs)
+        self.whole_batch, self.fixed_batch_size = whole_batch, fixed_batch_size
         self.stored = [self._add_stored(**spec) for spec in weight_specs]
         self.built = True
 
@@ -69,6 +77,8 @@ class GraphOps(VersionedLayer):
 
     def call(self, inputs: Any) -> Any:
         refuse_tracing()
+        if self.whole_batch:
+            CutGuard(self.name, self.fixed_batch_size)()
         given = tree.flatten(inputs)
         weights = {f"w{i}": ops.convert_to_tensor(w) for i, w in enumerate(self.stored)}
         outputs: list[Tensor] = []
@@ -92,7 +102,10 @@ class GraphOps(VersionedLayer):
         return _bare_if_single([keras.KerasTensor(s["shape"], s["dtype"]) for s in specs])
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **copy.deepcopy(vars(self._definition))}
+        config = {**super().get_config(), **copy.deepcopy(vars(self._definition))}
+        if self.whole_batch:
+            config |= {"whole_batch": True, "fixed_batch_size": self.fixed_batch_size}
+        return config
 
 
 @register

@@ -8,6 +8,7 @@ from keras import tree
 from keras_seqlayers.layers.saved_format import register
 
 _DEFAULT_BATCH_SIZE = 32  # Keras's
+_ON_BATCH = {"fit": "train_on_batch", "evaluate": "test_on_batch", "predict": "predict_on_batch"}
 
 
 @register
@@ -17,6 +18,7 @@ class WholeBatchModel(keras.Model):
     `predict`, `evaluate` and `fit` cut arrays along axis 0. That silently changes the result if
     rows affect each other, or if axis 0 is not the batch. `import_tf_graph` returns this class for
     such graphs. A dataset or generator is taken as it comes: its batches are the caller's choice.
+    Other models that hold its layers are kept from cutting by `runtime.cut_guard`.
 
     Args:
         rows_first: Whether axis 0 of every input and output is the batch. Only then can `fit` and
@@ -27,11 +29,32 @@ class WholeBatchModel(keras.Model):
         super().__init__(*args, **kwargs)
         self.rows_first = rows_first
 
-    def predict(self, x: Any, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> Any:
         fixed_size = self.inputs[0].shape[:1] if self.rows_first else ()
-        if _are_arrays(x) and not (batch_size and fixed_size == (batch_size,)):
-            return self.predict_on_batch(x)
-        return super().predict(x, batch_size, *args, **kwargs)
+        if not _are_arrays(x) or (batch_size and fixed_size == (batch_size,)):
+            return super().predict(x, batch_size, verbose, steps, callbacks)
+        if steps and batch_size:  # Keras then stops after this many rows
+            if not self.rows_first:
+                _refuse_cutting("predict", x, steps * batch_size)
+            x = tree.map_structure(lambda array: array[: steps * batch_size], x)
+        # Keras's own loop cannot take arrays of unlike lengths, or give a scalar.
+        if not isinstance(callbacks, keras.callbacks.CallbackList):
+            callbacks = keras.callbacks.CallbackList(
+                callbacks, add_progbar=verbose != 0, model=self, verbose=verbose, epochs=1, steps=1
+            )
+        callbacks.on_predict_begin()
+        callbacks.on_predict_batch_begin(0)
+        outputs = self.predict_on_batch(x)
+        callbacks.on_predict_batch_end(0, {"outputs": outputs})
+        callbacks.on_predict_end()
+        return outputs
 
     def evaluate(
         self, x: Any = None, y: Any = None, batch_size: int | None = None, *args: Any, **kwargs: Any
@@ -62,7 +85,7 @@ def _refuse_cutting(method: str, data: Any, batch_size: int | None) -> None:
     if any(not shape or shape[0] > most for shape in shapes):
         raise ValueError(
             f"`{method}` would cut the arrays along axis 0, which is not the batch in all of this "
-            "model's inputs and outputs. Pass a dataset of whole batches, or call `train_on_batch` "
-            "or `test_on_batch`. If the graph was imported with `batch_first=False`, the default "
-            f"may help. Received: arrays of shapes {shapes}"
+            "model's inputs and outputs. Pass a dataset of whole batches, or call "
+            f"`{_ON_BATCH[method]}`. If the graph was imported with `batch_first=False`, the "
+            f"default may help. Received: arrays of shapes {shapes}"
         )

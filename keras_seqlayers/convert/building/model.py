@@ -11,6 +11,7 @@ from keras_seqlayers.convert.building import layers
 from keras_seqlayers.convert.building.masks import place_masks
 from keras_seqlayers.convert.building.names import Names
 from keras_seqlayers.convert.building.programs import ProgramWriter
+from keras_seqlayers.convert.building.rows import changed_by_cuts
 from keras_seqlayers.convert.building.stages import MAX_DEPTH, VIEWS, is_deep, split_into_stages
 from keras_seqlayers.convert.folds.native import Plan
 from keras_seqlayers.convert.symbolic import sizes
@@ -26,14 +27,26 @@ class _Call:
     run: Callable[..., Sequence[Tensor]]
 
 
-def connect(inputs: list[Value], outputs: list[Value], labels: list[str]) -> tuple[Any, Any]:
-    """The Keras inputs and outputs of a model that computes these values."""
+def connect(
+    inputs: list[Value],
+    outputs: list[Value],
+    labels: list[str],
+    *,
+    rows_first: bool,
+    independent: bool,
+) -> tuple[Any, Any]:
+    """The Keras inputs and outputs of a model that computes these values.
+
+    Unless rows are `independent`, the layers that are the reason guard any model that holds them.
+    """
     names = Names()
     tensors = [_keras_input(value, names.claim(value.name, "input")) for value in inputs]
     outputs, masks = place_masks(outputs)
     for output, label in zip(outputs, labels, strict=True):
         output.name = label.removesuffix(":0") if output.op != "weight" else output.name
-    calls = _Planner(inputs, outputs, masks, names).calls()
+    guarded = set() if independent else changed_by_cuts(inputs, outputs)
+    batch_size = tensors[0].shape[0] if rows_first else None
+    calls = _Planner(inputs, outputs, masks, names, guarded, batch_size).calls()
     if is_deep(outputs):
         calls = _nest(calls, outputs, names)
     results = _run(calls, dict(zip(inputs, tensors, strict=True)), outputs)
@@ -57,8 +70,17 @@ def _run(calls: list[_Call], tensors: dict[Value, Tensor], outputs: list[Value])
 
 
 class _Planner:
-    def __init__(self, inputs: list[Value], outputs: list[Value], masks: Any, names: Names) -> None:
+    def __init__(
+        self,
+        inputs: list[Value],
+        outputs: list[Value],
+        masks: Any,
+        names: Names,
+        guarded: set[Value],
+        batch_size: int | None,
+    ) -> None:
         self.inputs, self.outputs, self.masks, self.names = inputs, outputs, masks, names
+        self.guarded, self.batch_size = guarded, batch_size
         self.natives: dict[Plan, keras.Layer] = {}
         self.from_data: set[Value] = set()
         for value in walk(outputs):
@@ -90,6 +112,10 @@ class _Planner:
     def _ops(self, writer: ProgramWriter, stage: list[Value], wanted: set[Value]) -> _Call:
         outputs = [value for value in dict.fromkeys([*stage, *writer.stored]) if value in wanted]
         layer = layers.ops_layer(writer, outputs, self.masks, self.names.claim(self._title(stage)))
+        given = set(writer.inputs)
+        computed = walk(stage, lambda value: [arg for arg in value.args if arg not in given])
+        if not self.guarded.isdisjoint(computed):
+            layer.whole_batch, layer.fixed_batch_size = True, self.batch_size
         return _Call(
             writer.inputs, outputs, lambda *x: tree.flatten(layer(_bare_if_single(list(x))))
         )

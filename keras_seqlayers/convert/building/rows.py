@@ -54,6 +54,27 @@ def find_rows(inputs: list[Value], outputs: list[Value]) -> Rows:
     )
 
 
+def changed_by_cuts(inputs: list[Value], outputs: list[Value]) -> set[Value]:
+    """What a cut of the inputs along axis 0 may change or misplace, once layers are folded."""
+    order, axes = walk([*inputs, *outputs]), {x: 0 for x in inputs if x.rank}
+    batch_sizes = [x.shape[0] for x in axes]
+    if any(isinstance(size, int) and size != 1 for size in batch_sizes):
+        return set(order)
+    tracker = _Tracker(order, axes, equal_symbols(order, batch_sizes))
+    batch = {leaf for size in batch_sizes for leaf in sizes.leaves(tracker.canonical(size))}
+    found = [
+        v for v in order if tracker.places.get(v) is Fate.LOST or tracker.counts_rows(v, batch)
+    ]
+    found += [*tracker.coupled, *(y for y in outputs if tracker.batch_axis(y, batch) != 0)]
+
+    def causes(value: Value) -> list[Value]:
+        """A native layer goes wrong only where ops before it have moved the rows."""
+        is_native = value.op == "layer" or (value.op == "item" and value.args[0].op == "layer")
+        return [x for x in value.args if is_native and tracker.batch_axis(x, batch) != 0]
+
+    return set(walk(found, causes))
+
+
 def _input_axes(inputs: list[Value], order: list[Value]) -> dict[Value, int]:
     """The axis that is most like a batch to the loops, else one that meets such an axis, else 0."""
     same = equal_symbols(order, [])
@@ -81,7 +102,8 @@ class _Tracker:
     """Where some axes of the inputs go. A value that has no place is the same for every row."""
 
     def __init__(self, order: list[Value], axes: dict[Value, int], same: dict[Atom, Dim]) -> None:
-        self.order, self.same, self.coupled = order, same, False
+        self.order, self.same = order, same
+        self.coupled: set[Value] = set()
         self.places: dict[Value, Place | Fate] = {x: Place(axis) for x, axis in axes.items()}
         while self._sweep():  # a loop's state takes the place of its next value too
             pass
@@ -107,7 +129,8 @@ class _Tracker:
         return again
 
     def _join(self, value: Value, place: Place | Fate | None) -> bool:
-        self.coupled |= place is Fate.POOLED
+        if place is Fate.POOLED:
+            self.coupled.add(value)
         before = self.places.get(value)
         if place not in (None, Fate.POOLED, before):
             self.places[value] = place if before is None and place is not None else Fate.LOST
@@ -125,10 +148,11 @@ class _Tracker:
         if value.op == "reshape":
             return self._reshaped(value, place)
         if value.op == "squeeze":  # a last batch of one row would lose its axis
-            self.coupled = True
+            self.coupled.add(value)
             return place
         if value.op in ("softmax", "log_softmax", "cumsum", "cumprod", "flip", "argsort"):
-            self.coupled |= place.axis == value["axis"]
+            if place.axis == value["axis"]:
+                self.coupled.add(value)
             return place
         axis = _next_axis(value, index, place.axis)
         return axis if isinstance(axis, Fate) else place._replace(axis=axis)
@@ -219,6 +243,10 @@ def _next_axis(value: Value, index: int, axis: int) -> int | Fate:
         is_data = index < (1 if op in WINDOWED else 4)
         return 0 if axis == 0 and is_data else Fate.LOST
     match op:
+        case "layer" if value.data.kind in ("Dense", "BatchNormalization"):
+            return Fate.POOLED if axis == arg.rank - 1 else axis
+        case "layer":
+            return axis if not axis or value.data.kind in ("Dropout", "Embedding") else Fate.LOST
         case "transpose":
             return value["axes"].index(axis)
         case "select" | "item":

@@ -49,7 +49,7 @@ def test_no_part_imports_an_earlier_one(order):
 
 @pytest.mark.parametrize(
     ("folder", "runner"),
-    [("convert.prepare", "convert.prepare.pipeline"), ("convert.folds", "convert.importer")],
+    [("convert.prepare", "convert.prepare.pipeline"), ("convert.folds", "convert.folds.order")],
 )
 def test_passes_do_not_import_one_another(folder, runner):
     names = (name for module, name in IMPORTS if module == runner and within(name, folder))

@@ -8,14 +8,8 @@ import keras
 
 from keras_seqlayers.convert.building.model import connect
 from keras_seqlayers.convert.building.rows import find_rows
-from keras_seqlayers.convert.building.stages import is_deep
 from keras_seqlayers.convert.errors import GraphImportError
-from keras_seqlayers.convert.folds.expand import draw_outside_conds, expand, share_draws
-from keras_seqlayers.convert.folds.native import fold_layers
-from keras_seqlayers.convert.folds.sequences import FoldDirections, fold_lengths
-from keras_seqlayers.convert.folds.unrolled import roll_up
-from keras_seqlayers.convert.folds.views import sink_views
-from keras_seqlayers.convert.folds.weights import absorb_rearrangements, settle_trainable
+from keras_seqlayers.convert.folds.order import AFTER_LAYOUT, BEFORE_LAYOUT, run_folds
 from keras_seqlayers.convert.graph.nodes import Graph, Ref
 from keras_seqlayers.convert.lowering.interpreter import MALFORMED, STRUCTURAL_OPS, Problem, lower
 from keras_seqlayers.convert.lowering.ops import OPS
@@ -88,7 +82,7 @@ def convert_graph(
             raise GraphImportError(f"These nodes cannot be imported:{lines}")
         if not inputs:
             raise GraphImportError("The outputs depend on no input. Name one with `inputs=`.")
-        outputs = _simplify(roll_up(_simplify(settle_trainable(outputs))))
+        outputs = run_folds(BEFORE_LAYOUT, outputs)
 
         rows = find_rows(inputs, outputs)
         moves = [
@@ -100,10 +94,9 @@ def convert_graph(
         rows_first = all(axis == 0 or (batch_first and axis) for axis in axes)
         independent = rows_first and rows.independent
 
+        layered = run_folds(AFTER_LAYOUT, outputs)
         labels = list(map(graph.label, graph.outputs))
-        tensors = connect(
-            inputs, _as_layers(outputs), labels, rows_first=rows_first, independent=independent
-        )
+        tensors = connect(inputs, layered, labels, rows_first=rows_first, independent=independent)
         if independent:
             model = keras.Model(*tensors, name="imported")
         else:
@@ -133,10 +126,6 @@ def _refusing_malformed() -> Iterator[None]:
         raise GraphImportError(f"The graph cannot be made into a model: {error!r}") from error
 
 
-def _simplify(outputs: list[Value]) -> list[Value]:
-    return build.rewrite(outputs, lambda v: fold_lengths(v) or sink_views(v))
-
-
 def _transposed(
     inputs: list[Value], outputs: list[Value], moves: list[tuple[int, ...]]
 ) -> tuple[list[Value], list[Value]]:
@@ -152,20 +141,7 @@ def _transposed(
         )
     pairs = zip(outputs, moves[len(inputs) :], strict=True)
     outputs = [give_name(build.transpose(y, axes), y.name) for y, axes in pairs]
-    return turned, _simplify(build.rewrite(outputs, replace=replacements))
-
-
-def _as_layers(outputs: list[Value]) -> list[Value]:
-    outputs = [y.altered(is_output=True) if y.op == "squeeze" else y for y in outputs]
-    outputs = absorb_rearrangements(outputs)
-    backwards = FoldDirections(outputs)
-    outputs = build.rewrite(
-        outputs, lambda v: backwards(v) or draw_outside_conds(v) or sink_views(v)
-    )
-    outputs = share_draws(outputs)
-    layered = build.rewrite(fold_layers(outputs, share=True), expand)
-    # A saved file cannot say that two nested models share a layer: each would load its own copy.
-    return build.rewrite(fold_layers(outputs, share=False), expand) if is_deep(layered) else layered
+    return turned, build.rewrite(outputs, replace=replacements)
 
 
 def _describe(

@@ -39,14 +39,21 @@ _OTHER_KERAS_OPS = (
     *("depthwise_conv", "max_pool", "average_pool"),
 )
 
+_WRITTEN_BELOW = ("max", "min")
+
 KERNELS: dict[str, Kernel] = {
-    name: getattr(ops, name) for name in UNARY + BINARY + PREDICATES + REDUCTIONS + _OTHER_KERAS_OPS
+    name: getattr(ops, name)
+    for name in UNARY + BINARY + PREDICATES + REDUCTIONS + _OTHER_KERAS_OPS
+    if name not in _WRITTEN_BELOW
 }
 
 
 def kernel(function: Kernel) -> Kernel:
-    """Enters a function in the table, in place of any `keras.ops` function of its name."""
-    KERNELS[function.__name__.removeprefix("_")] = function
+    """Enters a function in the table, under its name without the underscore."""
+    name = function.__name__.removeprefix("_")
+    if name in KERNELS:
+        raise ValueError(f"There is already a kernel called {name!r}.")
+    KERNELS[name] = function
     return function
 
 

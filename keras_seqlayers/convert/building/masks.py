@@ -7,7 +7,7 @@ ignore padding, but the graph had no such mask, so no layer whose numbers it wou
 from typing import NamedTuple
 
 from keras_seqlayers.convert.symbolic import build
-from keras_seqlayers.convert.symbolic.shapes import ELEMENTWISE
+from keras_seqlayers.convert.symbolic.rules import is_row_by_row
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, give_name
 
 _PASS_MASKS_ON = ("Dense", "Dropout")
@@ -56,10 +56,7 @@ def _mask_of(value: Value, masks: dict[Value, Mask]) -> Mask | None:
         if layer.data.kind in _RECURRENT and layer.args[1] is not ABSENT:
             return Mask(layer.args[1], layer.data.config.get("go_backwards", False), None)
         return masks.get(layer.args[0])
-    on_features = (
-        value.op in ("softmax", "log_softmax", "concatenate", "slice") and value["axis"] == 2
-    )
-    if on_features or value.op in ELEMENTWISE - {"copy"}:
+    if is_row_by_row(value) and value.op != "copy":
         for arg in value.args:
             if arg in masks and arg.shape[:2] == value.shape[:2]:
                 return masks[arg]._replace(carrier=arg)

@@ -12,9 +12,10 @@ from keras_seqlayers.convert.building.masks import place_masks
 from keras_seqlayers.convert.building.names import Names
 from keras_seqlayers.convert.building.programs import ProgramWriter
 from keras_seqlayers.convert.building.rows import changed_by_cuts
-from keras_seqlayers.convert.building.stages import MAX_DEPTH, VIEWS, is_deep, split_into_stages
+from keras_seqlayers.convert.building.stages import VIEWS, split_into_stages
 from keras_seqlayers.convert.folds.native import Plan
 from keras_seqlayers.convert.symbolic import sizes
+from keras_seqlayers.convert.symbolic.depth import MAX_DEPTH, is_deep
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, walk
 from keras_seqlayers.layers.time_axis import Tensor
 from keras_seqlayers.runtime.kernels import available

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Set
 from dataclasses import dataclass
-from enum import Enum
 from typing import NamedTuple
 
 from keras_seqlayers.convert.symbolic import sizes
+from keras_seqlayers.convert.symbolic.axes import Fate, named
 from keras_seqlayers.convert.symbolic.constants import sizes_in
 from keras_seqlayers.convert.symbolic.equalities import equal_symbols
 from keras_seqlayers.convert.symbolic.patterns import restates_size
 from keras_seqlayers.convert.symbolic.recurrence import scan_parts
-from keras_seqlayers.convert.symbolic.shapes import ALONG_AXIS, ELEMENTWISE, WINDOWED, axes_of
+from keras_seqlayers.convert.symbolic.rules import RULES, is_along_axis
 from keras_seqlayers.convert.symbolic.sizes import Atom, Dim
 from keras_seqlayers.convert.symbolic.values import Value, walk
 
@@ -21,11 +21,6 @@ class Place(NamedTuple):
     axis: int
     outer: Dim = 1
     inner: Dim = 1
-
-
-class Fate(Enum):
-    LOST = "the rows can no longer be told apart"
-    POOLED = "the rows are combined into something that belongs to none of them"
 
 
 @dataclass(frozen=True)
@@ -147,14 +142,10 @@ class _Tracker:
     def _follow(self, value: Value, index: int, place: Place) -> Place | Fate:
         if value.op == "reshape":
             return self._reshaped(value, place)
-        if value.op == "squeeze":  # a last batch of one row would lose its axis
+        axis = RULES[value.op].axis(value, index, place.axis)
+        if axis is Fate.MIXED:
             self.coupled.add(value)
             return place
-        if value.op in ("softmax", "log_softmax", "cumsum", "cumprod", "flip", "argsort"):
-            if place.axis == value["axis"]:
-                self.coupled.add(value)
-            return place
-        axis = _next_axis(value, index, place.axis)
         return axis if isinstance(axis, Fate) else place._replace(axis=axis)
 
     def _reshaped(self, value: Value, place: Place) -> Place | Fate:
@@ -215,7 +206,7 @@ class _Tracker:
         return (
             bool(sums_them)
             or len(axes) > 1
-            or (value.op in ALONG_AXIS and bool(set(axes) & set(axes_of(value))))
+            or (is_along_axis(value) and bool(set(axes) & set(named(value))))
         )
 
     def batch_axis(self, value: Value, batch: Set[Atom]) -> int | None:
@@ -230,44 +221,3 @@ class _Tracker:
         ]
         sure = place is None or (len(whole) == 1 and not self._is_time(batch))
         return whole[0] if whole and sure else None
-
-
-def _next_axis(value: Value, index: int, axis: int) -> int | Fate:
-    """Where an axis of one of `value`'s arguments goes."""
-    op, arg = value.op, value.args[index]
-    aligned = axis + value.rank - arg.rank
-    if op in ALONG_AXIS:
-        along = Fate.LOST if op in ("slice", "concatenate") else Fate.POOLED
-        return along if axis in axes_of(value) else axis
-    if op in WINDOWED or op in ("lstm", "lstm_cell"):
-        is_data = index < (1 if op in WINDOWED else 4)
-        return 0 if axis == 0 and is_data else Fate.LOST
-    match op:
-        case "layer" if value.data.kind in ("Dense", "BatchNormalization"):
-            return Fate.POOLED if axis == arg.rank - 1 else axis
-        case "layer":
-            return axis if not axis or value.data.kind in ("Dropout", "Embedding") else Fate.LOST
-        case "transpose":
-            return value["axes"].index(axis)
-        case "select" | "item":
-            return axis
-        case "tile" | "pad":
-            return axis if value.shape[axis] == arg.shape[axis] else Fate.LOST
-        case "element":
-            return axis - 1 if axis else Fate.LOST
-        case "matmul":
-            return Fate.POOLED if axis == arg.rank - 1 - index else aligned
-        case "einsum":
-            terms, result = value["equation"].split("->")
-            letter = terms.split(",")[index][axis]
-            return result.index(letter) if letter in result else Fate.POOLED
-        case "take" if index == 1:
-            return value["axis"] + axis
-        case "take":
-            return (
-                Fate.POOLED if axis == value["axis"] else axis if axis < value["axis"] else aligned
-            )
-        case "pick" | "reverse_sequence":
-            return axis if index or not axis else Fate.LOST if axis == 1 else aligned
-    keeps_axes = op in ("broadcast_to", "dropout", "batch_norm", "gate", "cond", "state")
-    return aligned if keeps_axes or op in ELEMENTWISE else Fate.LOST

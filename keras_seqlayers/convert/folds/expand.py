@@ -15,20 +15,34 @@ from keras_seqlayers.convert.symbolic.recurrence import (
     dropout_factors,
     lstm_result,
 )
+from keras_seqlayers.convert.symbolic.rules import is_random
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, walk
 
 
-def draw_outside_conds(value: Value) -> Value | None:
-    if value.op != "dropout" or not value.scopes:
-        return None
-    return apply("multiply", value.args[0], dropout_factors(value))
+def draw_outside_conds(outputs: list[Value]) -> list[Value]:
+    """Takes the drawing out of a cond, whose branches can hold no layer.
+
+    Before: cond(dropout(x), ...)
+    After:  cond(x * factors, ...), with factors = dropout(ones) outside
+    """
+
+    def draw(value: Value) -> Value | None:
+        if not is_random(value) or not value.scopes:
+            return None
+        return apply("multiply", value.args[0], dropout_factors(value))
+
+    return build.rewrite(outputs, draw)
 
 
 def share_draws(outputs: list[Value]) -> list[Value]:
-    """One dropout for all masks of a kind. Keras's recurrent layers draw one for each gate."""
+    """One dropout for all masks of a kind. Keras's recurrent layers draw one for each gate.
+
+    Before: dropout(ones(shape)), dropout(ones(shape))
+    After:  masks[0], masks[1], with masks = dropout(ones(2, *shape))
+    """
     kinds = defaultdict(list)
     for value in walk(outputs):
-        if value.op == "dropout" and uniform(value.args[0]) == 1:
+        if is_random(value) and uniform(value.args[0]) == 1:
             kinds[value.altered(name="")].append(value)
     replacements: dict[Value, Value] = {}
     for masks in (masks for masks in kinds.values() if len(masks) > 1):
@@ -37,7 +51,16 @@ def share_draws(outputs: list[Value]) -> list[Value]:
     return build.rewrite(outputs, replace=replacements)
 
 
-def expand(value: Value) -> Value | None:
+def spell_out(outputs: list[Value]) -> list[Value]:
+    """Writes in kernels the LSTMs and normalisations that no layer took.
+
+    Before: batch_norm(x, gamma, beta, mean, variance)
+    After:  (x - mean) * (gamma * rsqrt(variance + epsilon)) + beta
+    """
+    return build.rewrite(outputs, _in_kernels)
+
+
+def _in_kernels(value: Value) -> Value | None:
     if value.op == "batch_norm":
         x, gamma, beta, mean, variance = value.args
         scale = apply("multiply", gamma, apply("rsqrt", apply("add", variance, value["epsilon"])))

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from keras_seqlayers.convert.symbolic import build
+from keras_seqlayers.convert.symbolic.depth import is_deep
 from keras_seqlayers.convert.symbolic.recurrence import FINAL_C, FINAL_H, LSTM, H
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, item, users_of, walk
 
@@ -37,7 +38,18 @@ class Plan:
         return {y: item(self.call(y, x), 0, y.shape, y.dtype) for y, x in inputs.items()}
 
 
-def fold_layers(outputs: list[Value], *, share: bool) -> list[Value]:
+def use_layers(outputs: list[Value]) -> list[Value]:
+    """Puts native layers in place of the ops that they compute.
+
+    Before: relu(matmul(x, w) + b)
+    After:  Dense(activation="relu")(x)
+    """
+    layered = _with_layers(outputs, share=True)
+    # A saved file cannot say that two nested models share a layer: each would load its own copy.
+    return _with_layers(outputs, share=False) if is_deep(layered) else layered
+
+
+def _with_layers(outputs: list[Value], *, share: bool) -> list[Value]:
     """Without `share`, a weight that has several uses is left to plain ops."""
     users = users_of(outputs)
     replacements: Replacements = {}

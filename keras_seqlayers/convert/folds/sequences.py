@@ -19,7 +19,8 @@ from keras_seqlayers.convert.symbolic.values import ABSENT, Value, walk
 _FINAL = {H: FINAL_H, CS: FINAL_C}
 
 
-def fold_lengths(value: Value) -> Value | None:
+def absorb_lengths(value: Value) -> Value | None:
+    """An LSTM's own result, if `value` masks its outputs or picks its state at a row's end."""
     match value.op, value.args:
         case "multiply", (first, second):
             return _masked(first, second, value) or _masked(second, first, value)
@@ -87,7 +88,7 @@ def _last_step(sequence: Value, position: object, axis: int) -> Value | None:
     return build.transpose(lstm.result(_FINAL[index]), [min(a, 1) for a in axes if a != 1])
 
 
-class FoldDirections:
+class Backwards:
     """A rule that turns an LSTM over a reversed sequence into one that goes backwards."""
 
     def __init__(self, outputs: list[Value]) -> None:

@@ -12,18 +12,22 @@ from keras_seqlayers.convert.symbolic.recurrence import (
     FINAL_H,
     LSTM,
     H,
-    dropout_over,
     is_zero,
     lstm_result,
     zero_padding,
 )
-from keras_seqlayers.convert.symbolic.shapes import ELEMENTWISE
-from keras_seqlayers.convert.symbolic.values import ABSENT, Value, give_name, users_of, walk
+from keras_seqlayers.convert.symbolic.rules import is_pointwise, is_row_by_row
+from keras_seqlayers.convert.symbolic.values import ABSENT, Value, users_of, walk
 
 _MOST_OPS = 8  # between one cell and the next
 
 
 def roll_up(outputs: list[Value]) -> list[Value]:
+    """Makes one LSTM of each chain of cells.
+
+    Before: stack(cell(x[0], state), cell(x[1], the first cell's state), ...)
+    After:  lstm(x, state)
+    """
     order = walk(outputs)
     cells = [value for value in order if value.op == "lstm_cell" and not value.scopes]
     if not cells:
@@ -124,9 +128,7 @@ def _is_seen_only_while_real(
 def _keeps_rows(user: Value, arg: Value) -> bool:
     if user.op in ("lstm_cell", "matmul"):
         return arg not in user.args[1:]
-    on_features = user.op in ("concatenate", "softmax") and user["axis"] == 1
-    pointwise = user.op in ELEMENTWISE or user.op in ("item", "dropout")
-    return user.rank == 2 and (on_features or pointwise)
+    return user.rank == 2 and (user.op == "item" or is_row_by_row(user))
 
 
 def _as_lstm(
@@ -182,7 +184,7 @@ def _as_sequence(steps: Sequence[Value], budget: int) -> Value | None:
         fresh = alike and _as_sequence([guard.fresh for guard in guards], budget - 1)
         fits = fresh and fresh.shape[1:] == first.shape
         return zero_padding(fresh, guards[0].lengths) if fresh and fits else None
-    if first.op not in (*ELEMENTWISE, "dropout", "matmul") or any(
+    if not (is_pointwise(first) or first.op == "matmul") or any(
         {**step.params, "name": ""} != {**first.params, "name": ""} for step in steps
     ):
         return None
@@ -196,6 +198,4 @@ def _as_sequence(steps: Sequence[Value], budget: int) -> Value | None:
             return None
     if max(arg.rank for arg in args) <= first.rank:
         return None
-    if first.op == "dropout":
-        return dropout_over(first, args[0])
-    return give_name(build.make(first.op, *args, **first.params), first.name)
+    return build.batched(first, *args)

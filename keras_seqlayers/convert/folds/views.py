@@ -7,7 +7,8 @@ reversals. Once those are gone, what is left is what a Keras user would have wri
 from typing import Any
 
 from keras_seqlayers.convert.symbolic import build
-from keras_seqlayers.convert.symbolic.shapes import ALONG_AXIS, ELEMENTWISE, axes_of
+from keras_seqlayers.convert.symbolic.axes import named
+from keras_seqlayers.convert.symbolic.rules import is_along_axis, is_pointwise, is_row_by_row
 from keras_seqlayers.convert.symbolic.values import Value, give_name
 
 _MOST_VIEWS = 4  # in a row; more would only make a long chain take quadratic time
@@ -24,7 +25,7 @@ def sink_views(value: Value, budget: int = _MOST_VIEWS) -> Value | None:
 
     if value.op == "take":
         return _past_take(value, inner)
-    if value.op in ALONG_AXIS and (result := _transpose_past_axes(value, inner)):
+    if is_along_axis(value) and (result := _transpose_past_axes(value, inner)):
         return result
     return _past_rowwise(value, inner)
 
@@ -47,18 +48,8 @@ def _transpose_past_axes(value: Value, inner: Any) -> Value | None:
     first = value.args[0]
     if not all(arg.op == "transpose" and arg["axes"] == first["axes"] for arg in value.args):
         return None
-    axes = tuple(sorted(first["axes"][axis] for axis in axes_of(value)))
-    axis = axes if isinstance(value["axis"], tuple) else axes[0]
-    return build.transpose(inner(*(arg.args[0] for arg in value.args), axis=axis), first["axes"])
-
-
-def _acts_on_rows(value: Value) -> bool:
-    """Whether the op treats each vector along the last axis by itself, and all of them alike."""
-    if value.op in ("softmax", "log_softmax", "concatenate"):
-        return value["axis"] == value.rank - 1
-    if value.op == "matmul":
-        return value.args[1].rank == 2
-    return value.op in ELEMENTWISE or value.op in ("dropout", "batch_norm")
+    along = build.axis_parameter(value, (first["axes"][axis] for axis in named(value)))
+    return build.transpose(inner(*(arg.args[0] for arg in value.args), **along), first["axes"])
 
 
 def _keeps_last_axis(view: Value) -> bool:
@@ -80,19 +71,19 @@ def _same_view(first: Value, other: Value) -> bool:
 
 
 def _past_rowwise(value: Value, inner: Any) -> Value | None:
-    if not _acts_on_rows(value):
+    if not is_row_by_row(value):
         return None
     moved = value.args[:1] if value.op == "matmul" else [arg for arg in value.args if arg.rank > 1]
     if not moved or not all(_same_view(moved[0], arg) for arg in moved):
         return None
     view = moved[0]
-    pointwise = value.op in ELEMENTWISE or value.op == "dropout"
+    pointwise = is_pointwise(value)
     only_scalars = all(arg in moved or not arg.rank for arg in value.args)
     if not (_keeps_last_axis(view) or (view.op == "transpose" and pointwise and only_scalars)):
         return None
     if any(arg.shape[:-1] != value.shape[:-1] for arg in moved) and view.op != "transpose":
         return None
-    params: dict[str, Any] = {"axis": view.args[0].rank - 1} if "axis" in value.params else {}
+    params = build.axis_parameter(value, [view.args[0].rank - 1]) if is_along_axis(value) else {}
     if noise_shape := value.params.get("noise_shape"):
         if view.op != "transpose":
             return None

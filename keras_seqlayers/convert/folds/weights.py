@@ -12,7 +12,11 @@ _CELLS = ("lstm", "lstm_cell")
 
 
 def settle_trainable(outputs: list[Value]) -> list[Value]:
-    """Where the file does not say whether an array trains, it does if it is used as a weight."""
+    """Where the file does not say whether an array trains, it does if it is used as a weight.
+
+    Before: matmul(x, a) * b, with nothing said of a and b
+    After:  matmul(x, a) * b, where a trains and b does not
+    """
     outputs = build.rewrite(outputs, _own_filled_weights)
     roots = [arg for value in walk(outputs) for arg in _weight_arguments(value)]
     trained = set(walk(roots, lambda v: v.args if v.op in (*REARRANGE, "cast", "take") else ()))
@@ -65,7 +69,11 @@ def _is_linear(value: Value) -> bool:
 
 
 def absorb_rearrangements(outputs: list[Value]) -> list[Value]:
-    """Stores a weight as it is used, if all that uses it is a reshape, a transpose or the like."""
+    """Stores a weight as it is used, if all that uses it is a reshape, a transpose or the like.
+
+    Before: matmul(x, transpose(w))
+    After:  matmul(x, v), where v holds w transposed
+    """
     users = users_of(outputs)
     stored: dict[Value, Value] = {}
     for value in walk(outputs):

@@ -9,12 +9,16 @@ from keras_seqlayers.convert.symbolic.recurrence import (
     LSTM,
     H,
     Loop,
-    dropout_over,
     is_zero,
     lstm_result,
     zero_padding,
 )
-from keras_seqlayers.convert.symbolic.shapes import ALONG_AXIS, ELEMENTWISE, axes_of
+from keras_seqlayers.convert.symbolic.rules import (
+    is_along_axis,
+    is_pointwise,
+    is_random,
+    is_row_by_row,
+)
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, give_name, within
 
@@ -51,7 +55,7 @@ def lift_loop(
 
 def _undropped(state: Value) -> Value:
     """A cell's next state, without a dropout that is switched off and that no layer could hold."""
-    return state.args[0] if state.op == "dropout" and state["rate"] == 0 else state
+    return state.args[0] if is_random(state) and state["rate"] == 0 else state
 
 
 def _unsized(state: Value) -> Value:
@@ -85,31 +89,27 @@ def _lift(loop: Loop, length: Dim, value: Value, lifted: dict[Value, Value]) -> 
     if not varying or any(arg not in lifted for arg in value.args if loop.scope in arg.scopes):
         return None
     args = [lifted.get(arg, arg) for arg in value.args]
-    if value.op in ELEMENTWISE:
+    if is_pointwise(value):
         shapes = [(length, *[1] * (value.rank - arg.rank), *arg.shape) for arg in value.args]
         args = [
             build.reshape(a, s) if v else a for a, s, v in zip(args, shapes, varying, strict=True)
         ]
-        return build.make(value.op, *args, **value.params)
-    if value.op in ALONG_AXIS:
+        return build.batched(value, *args)
+    if is_along_axis(value):
         args = [
             a if v else build.broadcast_to(a, (length, *a.shape))
             for a, v in zip(args, varying, strict=True)
         ]
-        axes = tuple(axis + 1 for axis in axes_of(value))
-        axis = axes if isinstance(value["axis"], tuple) else axes[0]
-        return build.make(value.op, *args, **value.params | {"axis": axis})
-    if value.op == "matmul" and varying == [True, False] and args[1].rank == 2:
-        return build.make("matmul", *args)
+        return build.batched(value, *args)
+    if is_row_by_row(value) and not any(varying[1:]):
+        return build.batched(value, *args)
     if value.op == "take" and varying == [False, True] and value["axis"] == 0:
         return build.take(args[0], args[1], 0)
-    if value.op == "reshape":
-        return build.reshape(args[0], (length, *value.shape))
-    return dropout_over(value, args[0]) if value.op == "dropout" else None
+    return build.reshape(args[0], (length, *value.shape)) if value.op == "reshape" else None
 
 
 def _zero_padding(step: Value, sequence: Value, lengths: Value) -> Value:
-    while step.op == "dropout":
+    while is_random(step):
         step = step.args[0]
     is_zero_already = lengths is ABSENT or lstm_result(step, "lstm_cell")
     return sequence if is_zero_already else zero_padding(sequence, lengths)

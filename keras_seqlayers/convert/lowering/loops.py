@@ -20,6 +20,7 @@ from keras_seqlayers.convert.symbolic.patterns import (
     without_floor,
 )
 from keras_seqlayers.convert.symbolic.recurrence import Loop, dropout_factors, is_zero
+from keras_seqlayers.convert.symbolic.rules import is_random
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import Value, within
 
@@ -244,7 +245,7 @@ def _scan(
         return loop.element(build.reshape(rows, (length, *value.shape)))
 
     def draw_outside(value: Value) -> Value | None:
-        if value.op != "dropout":
+        if not is_random(value):
             return None
         return apply("multiply", value.args[0], loop.element(dropout_factors(value, [length])))
 

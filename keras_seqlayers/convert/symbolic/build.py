@@ -4,14 +4,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from keras_seqlayers.convert.symbolic import sizes
+from keras_seqlayers.convert.symbolic.axes import named
 from keras_seqlayers.convert.symbolic.constants import constant, fold
-from keras_seqlayers.convert.symbolic.shapes import ELEMENTWISE, RULES, with_size
+from keras_seqlayers.convert.symbolic.rules import RULES, is_along_axis, is_pointwise, is_row_by_row
+from keras_seqlayers.convert.symbolic.shapes import with_size
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import Value, give_name, walk
 
 
 def make(op: str, *args: Value, **params: Any) -> Value:
-    shape, dtype = RULES[op](*args, **params)
+    infer = RULES[op].shape
+    assert infer, f"{op} is told its shape"
+    shape, dtype = infer(*args, **params)
     if any(isinstance(size, int) and size < 0 for size in shape):
         raise ValueError(f"its result would have the shape {sizes.known(shape)}")
     return fold(_shorten(Value(op, args, shape, dtype, params)))
@@ -49,9 +53,9 @@ def _before_squeeze(value: Value) -> Value | None:
     squeezed = [arg for arg in value.args if arg.op == "squeeze"]
     if not squeezed or any(arg.shape != value.shape for arg in squeezed):
         return None
-    if value.op in ("softmax", "log_softmax") and value["axis"] == value.rank - 1:
+    if is_along_axis(value) and is_row_by_row(value) and len(value.args) == 1:
         needed = 1
-    elif value.op in ELEMENTWISE or value.op == "dropout":
+    elif is_pointwise(value):
         needed = max((arg.rank for arg in value.args if arg not in squeezed), default=0)
     else:
         return None
@@ -176,9 +180,25 @@ def rebuild(value: Value, args: Sequence[Value]) -> Value:
     """The same op on other arguments."""
     if all(new is old for new, old in zip(args, value.args, strict=True)):
         return value
-    if value.op not in RULES:
+    if not RULES[value.op].shape:
         return value.altered(args)
     return give_name(make(value.op, *args, **value.params), value.name)
+
+
+def axis_parameter(value: Value, axes: Iterable[int]) -> dict[str, Any]:
+    """The parameter that makes an op like `value` work along these axes."""
+    along = tuple(sorted(axes))
+    return {"axis": along if isinstance(value["axis"], tuple) else along[0]}
+
+
+def batched(value: Value, *args: Value) -> Value:
+    """An op that has a span, on arguments of which some have further axes in front."""
+    added, params = max(arg.rank for arg in args) - value.rank, dict(value.params)
+    if is_along_axis(value):
+        params |= axis_parameter(value, (axis + added for axis in named(value)))
+    if params.get("noise_shape") is not None:
+        params["noise_shape"] = (None,) * added + params["noise_shape"]
+    return give_name(make(value.op, *args, **params), value.name)
 
 
 def rewrite(

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from keras_seqlayers.convert.symbolic import sizes
-from keras_seqlayers.convert.symbolic.shapes import ELEMENTWISE
+from keras_seqlayers.convert.symbolic.rules import is_pointwise
 from keras_seqlayers.convert.symbolic.sizes import Atom, Dim
 from keras_seqlayers.convert.symbolic.values import Value
 
@@ -21,7 +21,7 @@ def equal_symbols(order: list[Value], also: Sequence[Dim]) -> dict[Atom, Dim]:
 
 def _meetings(order: list[Value]) -> Iterator[Sequence[Dim]]:
     for value in order:
-        if value.op in ELEMENTWISE or value.op in ("concatenate", "select"):
+        if is_pointwise(value) or value.op in ("concatenate", "select"):
             shapes = (arg.shape[::-1] for arg in value.args[value.op == "select" :])
             columns = list(itertools.zip_longest(*shapes, fillvalue=1))[::-1]
             yield from (c for axis, c in enumerate(columns) if axis != value.params.get("axis"))

@@ -5,6 +5,7 @@ axis, so where one meets an axis of an ordinary size, it can be computed at just
 """
 
 from keras_seqlayers.convert.symbolic import build, sizes
+from keras_seqlayers.convert.symbolic.axes import named
 from keras_seqlayers.convert.symbolic.build import apply
 from keras_seqlayers.convert.symbolic.constants import constant, scalar
 from keras_seqlayers.convert.symbolic.patterns import (
@@ -15,7 +16,8 @@ from keras_seqlayers.convert.symbolic.patterns import (
     unit_reshape,
     without_floor,
 )
-from keras_seqlayers.convert.symbolic.shapes import ALONG_AXIS, ELEMENTWISE, axes_of, with_size
+from keras_seqlayers.convert.symbolic.rules import is_along_axis, is_pointwise, is_row_by_row
+from keras_seqlayers.convert.symbolic.shapes import with_size
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import Value, walk
 
@@ -41,7 +43,7 @@ def sample(value: Value, axis: int, positions: Value) -> Value:
     shape = with_size(value.shape, axis, positions.shape[0])
     if value.op == "arange":
         return positions
-    if value.op in ELEMENTWISE:
+    if is_pointwise(value):
         args = [_sample_operand(arg, axis + arg.rank - value.rank, positions) for arg in value.args]
         return build.make(value.op, *args, **value.params)
     x = value.args[0]
@@ -50,9 +52,9 @@ def sample(value: Value, axis: int, positions: Value) -> Value:
     if _is_prefix(value) and value["axis"] == axis:
         last = constant(x.shape[axis] - 1)
         return build.take(x, apply("maximum", apply("minimum", positions, last), 0), axis)
-    if value.op == "matmul" and axis < value.rank - 1 and value.args[1].rank == 2:
+    if value.op == "matmul" and axis < value.rank - 1 and is_row_by_row(value):
         return build.make("matmul", sample(x, axis, positions), value.args[1])
-    if value.op in ALONG_AXIS and axis not in axes_of(value):
+    if is_along_axis(value) and axis not in named(value):
         return build.make(
             value.op, *(sample(y, axis, positions) for y in value.args), **value.params
         )

@@ -126,14 +126,4 @@ def zero_padding(sequence: Value, lengths: Value) -> Value:
 
 def dropout_factors(dropout: Value, leading: Sequence[Dim] = ()) -> Value:
     """What `dropout` multiplies by, drawn outside its scope, anew along each leading axis."""
-    return dropout_over(dropout, build.full((*leading, *dropout.shape), 1, dropout.dtype))
-
-
-def dropout_over(dropout: Value, x: Value) -> Value:
-    """`dropout` applied to a tensor that has more axes in front."""
-    noise_shape = dropout["noise_shape"]
-    if noise_shape is not None:
-        noise_shape = (None,) * (x.rank - dropout.rank) + noise_shape
-    result = build.make("dropout", x, **dropout.params | {"noise_shape": noise_shape})
-    result.name = dropout.name
-    return result
+    return build.batched(dropout, build.full((*leading, *dropout.shape), 1, dropout.dtype))

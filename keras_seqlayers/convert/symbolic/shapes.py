@@ -1,38 +1,15 @@
 """The shape and dtype of each kernel's result."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import Value
-from keras_seqlayers.runtime.kernels import BINARY, PREDICATES, REDUCTIONS, UNARY
 
 Shape = Sequence[Dim]
 Spec = tuple[Shape, str]
-
-ELEMENTWISE = frozenset((*UNARY, *BINARY, *PREDICATES, "cast", "where"))
-# Ops that keep the rank, and work along their `axis` and on every other one separately.
-ALONG_AXIS = frozenset(
-    (*REDUCTIONS, "argmax", "argmin", "argsort", "softmax", "log_softmax", "cumsum", "cumprod")
-) | {"flip", "slice", "concatenate"}
-WINDOWED = frozenset(("conv", "depthwise_conv", "max_pool", "average_pool"))
-
-RULES: dict[str, Callable[..., Spec]] = {}
-
-
-def _rule(*names: str) -> Callable[[Callable[..., Spec]], Callable[..., Spec]]:
-    def add(function: Callable[..., Spec]) -> Callable[..., Spec]:
-        RULES.update(dict.fromkeys(names, function))
-        return function
-
-    return add
-
-
-def axes_of(value: Value) -> tuple[int, ...]:
-    """The axes that one of `ALONG_AXIS` works along."""
-    return value["axis"] if isinstance(value["axis"], tuple) else (value["axis"],)
 
 
 def with_size(shape: Shape, axis: int, size: Dim) -> tuple[Dim, ...]:
@@ -52,90 +29,73 @@ def same_shape(first: Shape, second: Shape) -> list[Dim]:
     return list(map(sizes.same, first, second))
 
 
-@_rule(*UNARY, "softmax", "log_softmax", "cumsum", "cumprod", "flip", "reverse_sequence")
-@_rule("dropout", "batch_norm", "squeeze")
-def _unchanged(x: Value, *_: Value, **__: Any) -> Spec:
+def unchanged(x: Value, *_: Value, **__: Any) -> Spec:
     return x.shape, x.dtype
 
 
-@_rule(*BINARY, "where")
-def _elementwise(*args: Value) -> Spec:
+def elementwise(*args: Value) -> Spec:
     return broadcast_shapes(arg.shape for arg in args), args[-1].dtype
 
 
-@_rule(*PREDICATES)
-def _predicate(*args: Value) -> Spec:
+def predicate(*args: Value) -> Spec:
     return broadcast_shapes(arg.shape for arg in args), "bool"
 
 
-@_rule("cast")
-def _cast(x: Value, dtype: str) -> Spec:
+def cast(x: Value, dtype: str) -> Spec:
     return x.shape, dtype
 
 
-@_rule("select")
-def _select(_: Value, x: Value, y: Value) -> Spec:
+def select(_: Value, x: Value, y: Value) -> Spec:
     return same_shape(x.shape, y.shape), x.dtype
 
 
-@_rule(*REDUCTIONS)
-def _reduction(x: Value, axis: tuple[int, ...], keepdims: bool) -> Spec:
+def reduction(x: Value, axis: tuple[int, ...], keepdims: bool) -> Spec:
     return [1 if index in axis else size for index, size in enumerate(x.shape)], x.dtype
 
 
-@_rule("argmax", "argmin")
-def _position(x: Value, axis: int, keepdims: bool) -> Spec:
+def position(x: Value, axis: int, keepdims: bool) -> Spec:
     return with_size(x.shape, axis, 1), "int32"
 
 
-@_rule("argsort")
-def _order(x: Value, axis: int) -> Spec:
+def order(x: Value, axis: int) -> Spec:
     return x.shape, "int32"
 
 
-@_rule("arange")
-def _arange(size: Dim) -> Spec:
+def arange(size: Dim) -> Spec:
     return [size], "int32"
 
 
-@_rule("reshape")
-def _reshape(x: Value, newshape: Shape) -> Spec:
+def reshape(x: Value, newshape: Shape) -> Spec:
     sizes.same(sizes.product(x.shape), sizes.product(newshape))
     return newshape, x.dtype
 
 
-@_rule("broadcast_to")
-def _broadcast_to(x: Value, shape: Shape) -> Spec:
+def broadcast_to(x: Value, shape: Shape) -> Spec:
     same_shape(broadcast_shapes([x.shape, shape]), shape)
     return shape, x.dtype
 
 
-@_rule("transpose")
-def _transpose(x: Value, axes: tuple[int, ...]) -> Spec:
+def transpose(x: Value, axes: tuple[int, ...]) -> Spec:
     if sorted(axes) != list(range(x.rank)):
         raise ValueError(f"{axes} is not an order of {x.rank} axes")
     return [x.shape[axis] for axis in axes], x.dtype
 
 
-@_rule("tile")
-def _tile(x: Value, repeats: Shape) -> Spec:
+def tile(x: Value, repeats: Shape) -> Spec:
     return [size * count for size, count in zip(x.shape, repeats, strict=True)], x.dtype
 
 
-@_rule("pad")
-def _pad(x: Value, pad_width: Sequence[Shape], **_: Any) -> Spec:
+def pad(x: Value, pad_width: Sequence[Shape], **_: Any) -> Spec:
     return [size + sum(pair) for size, pair in zip(x.shape, pad_width, strict=True)], x.dtype
 
 
-@_rule("concatenate")
-def _concatenate(*parts: Value, axis: int) -> Spec:
+def concatenate(*parts: Value, axis: int) -> Spec:
     shapes: list[Shape] = [with_size(part.shape, axis, 0) for part in parts]
     common = functools.reduce(same_shape, shapes)
     return with_size(common, axis, sum(part.shape[axis] for part in parts)), parts[0].dtype
 
 
-@_rule("slice")
-def _slice(x: Value, axis: int, start: Dim, stop: Dim | None, step: int) -> Spec:
+def sliced(x: Value, axis: int, start: Dim, stop: Dim | None, step: int) -> Spec:
     # An empty input may give a wrong size here, but `x[1:]` then has the plain size `n - 1`.
     size = x.shape[axis]
     first = sizes.maximum(_from_start(start, size), 0, filled=True)
@@ -148,24 +108,20 @@ def _from_start(index: Dim, size: Dim) -> Dim:
     return index if sizes.least(index, filled=True) >= 0 else index + size * sizes.less(index, 0)
 
 
-@_rule("take")
-def _take(x: Value, indices: Value, axis: int) -> Spec:
+def take(x: Value, indices: Value, axis: int) -> Spec:
     return (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype
 
 
-@_rule("pick")
-def _pick(x: Value, indices: Value) -> Spec:
+def pick(x: Value, indices: Value) -> Spec:
     return (sizes.same(x.shape[0], indices.shape[0]), *indices.shape[1:], *x.shape[2:]), x.dtype
 
 
-@_rule("matmul")
-def _matmul(x: Value, y: Value) -> Spec:
+def matmul(x: Value, y: Value) -> Spec:
     sizes.same(x.shape[-1], y.shape[-2])
     return (*broadcast_shapes([x.shape[:-2], y.shape[:-2]]), x.shape[-2], y.shape[-1]), x.dtype
 
 
-@_rule("einsum")
-def _einsum(*operands: Value, equation: str) -> Spec:
+def einsum(*operands: Value, equation: str) -> Spec:
     left, result = equation.split("->")
     found: dict[str, Dim] = {}
     for letters, operand in zip(left.split(","), operands, strict=True):
@@ -185,19 +141,16 @@ def _convolve(x: Value, kernel: Value, strides: Shape, padding: str, rates: Shap
     return _slide(x, window, strides, padding)
 
 
-@_rule("conv")
-def _conv(
+def conv(
     x: Value, kernel: Value, strides: Shape, padding: str, dilation_rate: Shape, **_: Any
 ) -> Spec:
     return [*_convolve(x, kernel, strides, padding, dilation_rate), kernel.shape[-1]], x.dtype
 
 
-@_rule("depthwise_conv")
-def _depthwise(x: Value, kernel: Value, **params: Any) -> Spec:
-    shape, dtype = _conv(x, kernel, **params)
+def depthwise(x: Value, kernel: Value, **params: Any) -> Spec:
+    shape, dtype = conv(x, kernel, **params)
     return [*shape[:-1], kernel.shape[-2] * kernel.shape[-1]], dtype
 
 
-@_rule("max_pool", "average_pool")
-def _pool(x: Value, pool_size: Shape, strides: Shape, padding: str, **_: Any) -> Spec:
+def pool(x: Value, pool_size: Shape, strides: Shape, padding: str, **_: Any) -> Spec:
     return [*_slide(x, pool_size, strides, padding), x.shape[-1]], x.dtype

@@ -55,7 +55,10 @@ def op(*names: str, ignores: Sequence[str] = ()) -> Callable[[Translation], Tran
     def enter(translate: Translation) -> Translation:
         parameters = inspect.signature(translate).parameters.values()
         reads = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-        OPS.update(dict.fromkeys(names, Op(translate, reads, frozenset(ignores))))
+        for name in names:
+            if name in OPS:
+                raise ValueError(f"The op {name!r} already has a translation.")
+            OPS[name] = Op(translate, reads, frozenset(ignores))
         return translate
 
     return enter

@@ -1,0 +1,86 @@
+"""Where an axis of an argument goes in each kernel's result.
+
+Each function takes the result, the argument's index and the axis.
+"""
+
+from enum import Enum
+
+from keras_seqlayers.convert.symbolic.values import Value
+
+
+class Fate(Enum):
+    """What becomes of the slices along an axis, if they do not simply go on side by side."""
+
+    MIXED = "they keep their axis, but affect each other"
+    POOLED = "they are combined into something that belongs to none of them"
+    LOST = "they can no longer be told apart"
+
+
+def named(value: Value) -> tuple[int, ...]:
+    """The axes in a value's `axis` parameter."""
+    return value["axis"] if isinstance(value["axis"], tuple) else (value["axis"],)
+
+
+def aligned(value: Value, index: int, axis: int) -> int:
+    """As in broadcasting."""
+    return axis + value.rank - value.args[index].rank
+
+
+def same(value: Value, index: int, axis: int) -> int:
+    return axis
+
+
+def always(fate: Fate, value: Value, index: int, axis: int) -> Fate:
+    return fate
+
+
+def unless_named(fate: Fate, value: Value, index: int, axis: int) -> int | Fate:
+    return fate if axis in named(value) else axis
+
+
+def unless_resized(value: Value, index: int, axis: int) -> int | Fate:
+    return axis if value.shape[axis] == value.args[index].shape[axis] else Fate.LOST
+
+
+def batch_only(data_arguments: int, value: Value, index: int, axis: int) -> int | Fate:
+    return 0 if axis == 0 and index < data_arguments else Fate.LOST
+
+
+def transpose(value: Value, index: int, axis: int) -> int:
+    return value["axes"].index(axis)
+
+
+def element(value: Value, index: int, axis: int) -> int | Fate:
+    return axis - 1 if axis else Fate.LOST
+
+
+def matmul(value: Value, index: int, axis: int) -> int | Fate:
+    is_summed = axis == value.args[index].rank - 1 - index
+    return Fate.POOLED if is_summed else aligned(value, index, axis)
+
+
+def einsum(value: Value, index: int, axis: int) -> int | Fate:
+    terms, result = value["equation"].split("->")
+    letter = terms.split(",")[index][axis]
+    return result.index(letter) if letter in result else Fate.POOLED
+
+
+def take(value: Value, index: int, axis: int) -> int | Fate:
+    if index == 1:
+        return value["axis"] + axis
+    if axis == value["axis"]:
+        return Fate.POOLED
+    return axis if axis < value["axis"] else aligned(value, index, axis)
+
+
+def pick(value: Value, index: int, axis: int) -> int | Fate:
+    if index == 1 or axis == 0:
+        return axis
+    return Fate.LOST if axis == 1 else aligned(value, index, axis)
+
+
+def layer(value: Value, index: int, axis: int) -> int | Fate:
+    """Through a native Keras layer."""
+    if value.data.kind in ("Dense", "BatchNormalization"):
+        return Fate.POOLED if axis == value.args[index].rank - 1 else axis
+    return axis if not axis or value.data.kind in ("Dropout", "Embedding") else Fate.LOST

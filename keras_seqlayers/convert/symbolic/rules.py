@@ -1,0 +1,137 @@
+"""One record for each op of a `Value`: all that a pass may assume without asking for it by name."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+from keras_seqlayers.convert.symbolic import axes, shapes
+from keras_seqlayers.convert.symbolic.axes import Fate
+from keras_seqlayers.convert.symbolic.values import Value
+from keras_seqlayers.runtime.kernels import BINARY, PREDICATES, REDUCTIONS, UNARY
+
+Span = tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How an op treats its arguments.
+
+    Attributes:
+        shape: The result's shape and dtype, given the arguments and parameters. None for an op
+            that gives the graph its structure, and is told its shape.
+        axis: Where an axis of an argument goes.
+        span: The axes that the op works along, if it treats every position on the others apart
+            and alike, however many of them there are. Else None.
+        copies: The arguments whose elements make up the result, if it computes no new ones.
+        is_random: Whether it multiplies its argument by factors that are drawn in training.
+    """
+
+    shape: Callable[..., shapes.Spec] | None = None
+    axis: Callable[[Value, int, int], int | Fate] = partial(axes.always, Fate.LOST)
+    span: Callable[[Value], Span] = lambda value: None
+    copies: slice | None = None
+    is_random: bool = False
+
+
+RULES: dict[str, Rule] = {}
+
+
+def register(names: str | Iterable[str], rule: Rule) -> None:
+    for name in names.split() if isinstance(names, str) else names:
+        if name in RULES:
+            raise ValueError(f"The op {name!r} already has a rule.")
+        RULES[name] = rule
+
+
+def span(value: Value) -> Span:
+    return RULES[value.op].span(value)
+
+
+def is_pointwise(value: Value) -> bool:
+    """Whether each element comes from those at its own position, after broadcasting."""
+    return span(value) == ()
+
+
+def is_along_axis(value: Value) -> bool:
+    """Whether the op keeps the rank, and works along its `axis` parameter alone."""
+    return RULES[value.op].span is axes.named
+
+
+def is_row_by_row(value: Value) -> bool:
+    """Whether the op treats each vector along the last axis by itself, and all of them alike."""
+    return span(value) in ((), (value.rank - 1,))
+
+
+def is_random(value: Value) -> bool:
+    return RULES[value.op].is_random
+
+
+def copied(value: Value) -> tuple[Value, ...]:
+    """The arguments whose elements make up `value`, or none if it computes new ones."""
+    return value.args[RULES[value.op].copies or slice(0)]
+
+
+def _pointwise(
+    shape: Callable[..., shapes.Spec], copies: slice | None = None, is_random: bool = False
+) -> Rule:
+    return Rule(shape, axes.aligned, lambda value: (), copies, is_random)
+
+
+def _along_axis(shape: Callable[..., shapes.Spec], fate: Fate, copies: slice | None = None) -> Rule:
+    return Rule(shape, partial(axes.unless_named, fate), axes.named, copies)
+
+
+def _last_axis(value: Value) -> Span:
+    return (value.rank - 1,)
+
+
+def _last_axis_by_a_matrix(value: Value) -> Span:
+    return _last_axis(value) if value.args[1].rank == 2 else None
+
+
+_FIRST, _ALL, _CHOICES = slice(1), slice(None), slice(1, None)
+_IDENTITIES = ("copy", "stop_gradient")
+
+register((name for name in UNARY if name not in _IDENTITIES), _pointwise(shapes.unchanged))
+register(_IDENTITIES, _pointwise(shapes.unchanged, _FIRST))
+register(BINARY, _pointwise(shapes.elementwise))
+register(PREDICATES, _pointwise(shapes.predicate))
+register("cast", _pointwise(shapes.cast))
+register("where", _pointwise(shapes.elementwise, _CHOICES))
+register("dropout", _pointwise(shapes.unchanged, is_random=True))
+
+register(REDUCTIONS, _along_axis(shapes.reduction, Fate.POOLED))
+register("argmax argmin", _along_axis(shapes.position, Fate.POOLED))
+register("argsort", _along_axis(shapes.order, Fate.MIXED))
+register("softmax log_softmax cumsum cumprod", _along_axis(shapes.unchanged, Fate.MIXED))
+register("flip", _along_axis(shapes.unchanged, Fate.MIXED, _FIRST))
+register("slice", _along_axis(shapes.sliced, Fate.LOST, _FIRST))
+register("concatenate", _along_axis(shapes.concatenate, Fate.LOST, _ALL))
+
+register("batch_norm", Rule(shapes.unchanged, axes.aligned, _last_axis))
+register("matmul", Rule(shapes.matmul, axes.matmul, _last_axis_by_a_matrix))
+register("einsum", Rule(shapes.einsum, axes.einsum))
+register("conv", Rule(shapes.conv, partial(axes.batch_only, 1)))
+register("depthwise_conv", Rule(shapes.depthwise, partial(axes.batch_only, 1)))
+register("max_pool average_pool", Rule(shapes.pool, partial(axes.batch_only, 1)))
+
+register("arange", Rule(shapes.arange))
+# What a reshape does to an axis is a matter of sizes, which `building/rows.py` works out.
+register("reshape", Rule(shapes.reshape, copies=_FIRST))
+# An axis that happens to have one slice is dropped, so each slice depends on there being others.
+register("squeeze", Rule(shapes.unchanged, partial(axes.always, Fate.MIXED), copies=_FIRST))
+register("transpose", Rule(shapes.transpose, axes.transpose, copies=_FIRST))
+register("broadcast_to", Rule(shapes.broadcast_to, axes.aligned, copies=_FIRST))
+register("tile", Rule(shapes.tile, axes.unless_resized, copies=_FIRST))
+register("pad", Rule(shapes.pad, axes.unless_resized, copies=_FIRST))
+register("select", Rule(shapes.select, axes.same, copies=_CHOICES))
+register("take", Rule(shapes.take, axes.take, copies=_FIRST))
+register("pick", Rule(shapes.pick, axes.pick, copies=_FIRST))
+register("reverse_sequence", Rule(shapes.unchanged, axes.pick, copies=_FIRST))
+
+register("input weight constant absent counter scan", Rule())
+register("layer", Rule(axis=axes.layer))
+register("lstm lstm_cell", Rule(axis=partial(axes.batch_only, 4)))
+register("item", Rule(axis=axes.same))
+register("gate cond state", Rule(axis=axes.aligned, copies=_ALL))
+register("element", Rule(axis=axes.element, copies=_FIRST))

@@ -1,0 +1,32 @@
+import pytest
+
+from keras_seqlayers.convert.folds.order import AFTER_LAYOUT, BEFORE_LAYOUT
+from keras_seqlayers.convert.lowering.ops.table import op
+from keras_seqlayers.convert.symbolic.rules import RULES, Rule, register
+from keras_seqlayers.runtime.kernels import KERNELS, kernel
+
+pytestmark = pytest.mark.one_backend
+
+
+def softmax(x):
+    return x
+
+
+def test_every_kernel_has_a_rule():
+    assert KERNELS.keys() <= RULES.keys()
+
+
+@pytest.mark.parametrize(
+    "enter",
+    [lambda: op("Softmax")(softmax), lambda: kernel(softmax), lambda: register("softmax", Rule())],
+    ids=["op", "kernel", "rule"],
+)
+def test_registering_twice_raises(enter):
+    with pytest.raises(ValueError, match="already"):
+        enter()
+
+
+@pytest.mark.parametrize("fold", BEFORE_LAYOUT + AFTER_LAYOUT)
+def test_every_fold_shows_what_it_does(fold):
+    assert "Before:" in fold.__doc__
+    assert "After:" in fold.__doc__

@@ -8,6 +8,7 @@ import os
 import shlex
 import sys
 import tempfile
+import traceback
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,12 @@ import numpy as np
 
 from keras_seqlayers import __version__
 from keras_seqlayers.convert import inspection
-from keras_seqlayers.convert.errors import GraphImportError, OptionsNeededError, naming
+from keras_seqlayers.convert.errors import (
+    GraphImportError,
+    ImportFaultError,
+    OptionsNeededError,
+    naming,
+)
 from keras_seqlayers.convert.importer import convert_graph
 from keras_seqlayers.convert.prepare.load import load_prepared
 from keras_seqlayers.convert.report import Change
@@ -39,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args.run(args)
     except (GraphImportError, _CommandError, OSError) as error:
+        if isinstance(error, ImportFaultError):
+            _say("".join(traceback.format_exception(error.__cause__)), sys.stderr)
         _say(f"{_PROGRAM}: error: {_explain(args, error)}", sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -10,6 +10,14 @@ class GraphImportError(ValueError):
     """A model cannot be read, or cannot be imported so that it equals TensorFlow."""
 
 
+class RefusedError(GraphImportError):
+    """Why a node cannot be imported, as a clause about it: "its axis is not a constant"."""
+
+
+class ImportFaultError(GraphImportError):
+    """An exception that nobody raised on purpose, which is this one's `__cause__`."""
+
+
 class OptionsNeededError(GraphImportError):
     """A model imports only with further arguments, which `options` holds by name.
 
@@ -32,3 +40,21 @@ def naming(source: Any) -> Iterator[None]:
             prefix = f"{os.fspath(source)}: "
             error.args = (prefix + str(error).removeprefix(prefix),)
         raise
+
+
+@contextlib.contextmanager
+def reporting_faults(activity: str) -> Iterator[None]:
+    """Lets refusals through, and makes an `ImportFaultError` of any other exception.
+
+    Args:
+        activity: What is being done, such as "reading the file".
+    """
+    try:
+        yield
+    except GraphImportError:
+        raise
+    except Exception as error:
+        raise ImportFaultError(
+            f"{type(error).__name__} while {activity}: {error}\nThis is a malformed graph or a "
+            "fault of ours. If TensorFlow runs the graph, please report it with the traceback."
+        ) from error

@@ -8,10 +8,10 @@ import keras
 
 from keras_seqlayers.convert.building.model import connect
 from keras_seqlayers.convert.building.rows import find_rows
-from keras_seqlayers.convert.errors import GraphImportError
+from keras_seqlayers.convert.errors import GraphImportError, RefusedError, reporting_faults
 from keras_seqlayers.convert.folds.order import AFTER_LAYOUT, BEFORE_LAYOUT, run_folds
 from keras_seqlayers.convert.graph.nodes import Graph, Ref
-from keras_seqlayers.convert.lowering.interpreter import MALFORMED, STRUCTURAL_OPS, Problem, lower
+from keras_seqlayers.convert.lowering.interpreter import STRUCTURAL_OPS, Problem, lower
 from keras_seqlayers.convert.lowering.ops import OPS
 from keras_seqlayers.convert.prepare.load import load_prepared
 from keras_seqlayers.convert.report import Change, ImportReport, LSTMReport, TensorReport
@@ -67,7 +67,7 @@ def supported_ops() -> frozenset[str]:
 
 def unsupported_nodes(graph: Graph) -> list[Problem]:
     """The `(node name, op, reason)` of everything that stops the graph from being imported."""
-    with _refusing_malformed():
+    with _converting():
         return lower(graph).problems
 
 
@@ -75,7 +75,7 @@ def convert_graph(
     graph: Graph, changes: tuple[Change, ...] = (), *, batch_first: bool = True
 ) -> tuple[keras.Model, ImportReport]:
     """The model for a graph that `load_graph` gave, which is left as it is."""
-    with _refusing_malformed():
+    with _converting():
         inputs, outputs, problems = lower(graph)
         if problems:
             lines = "".join(f"\n  {node!r} ({op}): {reason}." for node, op, reason in problems)
@@ -116,14 +116,13 @@ def convert_graph(
 
 
 @contextmanager
-def _refusing_malformed() -> Iterator[None]:
+def _converting() -> Iterator[None]:
     """A graph whose parts do not fit together may show that only after its nodes have passed."""
     try:
-        yield
-    except GraphImportError:
-        raise
-    except (ValueError, RecursionError, *MALFORMED) as error:
-        raise GraphImportError(f"The graph cannot be made into a model: {error!r}") from error
+        with reporting_faults("building the model"):
+            yield
+    except RefusedError as error:
+        raise GraphImportError(f"The graph cannot be made into a model: {error}.") from error
 
 
 def _transposed(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from keras_seqlayers.convert.errors import RefusedError, reporting_faults
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 from keras_seqlayers.convert.lowering import conds, cuts
 from keras_seqlayers.convert.lowering.conds import Branch
@@ -24,8 +25,6 @@ _CONTROL_ATTRS = {
     *("T", "Tin", "Tout", "Tcond", "cond", "body", "then_branch", "else_branch", "output_shapes"),
     "parallel_iterations",
 }
-# What translating a node raises when its inputs or attributes are not of the kind that it takes.
-MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError)
 
 _MOST_ADVICE = 10  # finding a cut takes a pass over the graph
 _DEAD = "dead"  # in a branch that is never taken
@@ -42,10 +41,6 @@ class Lowered(NamedTuple):
     inputs: list[Value]
     outputs: list[Value]
     problems: list[Problem]
-
-
-class _AlreadyNoted(Exception):
-    """A function cannot be run, and the nodes at fault are among the problems."""
 
 
 @dataclass
@@ -126,7 +121,8 @@ class _Interpreter:
         self.depth += 1
         for node in nodes:
             if node.name not in frame.results:
-                frame.results[node.name] = self.attempt(frame, node)
+                with reporting_faults(f"translating {prefix + node.name!r} ({node.op})"):
+                    frame.results[node.name] = self.attempt(frame, node)
         self.depth -= 1
         return [frame.get(ref) for ref in outputs]
 
@@ -146,10 +142,10 @@ class _Interpreter:
                 max(frame.used[node.name], default=-1) < len(results),
                 f"its outputs from number {len(results)} on cannot be imported",
             )
-        except (ValueError, _AlreadyNoted, *MALFORMED) as error:
+        except RefusedError as error:
             is_first = all(x is not _FAILED for x in inputs)
             advice = self.advice(frame.graph, node) if is_first and self.depth == 1 else ""
-            self.note(name, node.op, _explain(error) + advice)
+            self.note(name, node.op, f"{error}{advice}")
             return _FAILED
         return [give_name(x, name) if isinstance(x, Value) else x for x in results]
 
@@ -163,8 +159,8 @@ class _Interpreter:
     def translate(self, frame: _Frame, node: Node, inputs: list[Any], name: str) -> list[Any]:
         def call(function: Graph, arguments: Sequence[Any], outputs: Sequence[Ref]) -> list[Any]:
             results = self.run(function, arguments, outputs, _prefix(node, name, frame.prefix))
-            if any(isinstance(result, str) for result in results):
-                raise _AlreadyNoted
+            has_failed = any(isinstance(result, str) for result in results)
+            require(not has_failed, "it holds nodes that cannot be imported")
             return results
 
         sources = [*node.inputs, *map(Ref, node.controls)]
@@ -200,6 +196,7 @@ class _Interpreter:
         if len(live) == 1:
             frame.branches[Ref(node.name)] = live[0][0]
             return [live[0][1]]
+        require(len(live) == 2, "it joins more than two branches")
         (first, x), (second, y) = live
         sides = [side for side in first if Branch(side.predicate, not side.taken_if) in second]
         require(len(sides) == 1, "it does not join the two branches of a cond")
@@ -231,15 +228,7 @@ def _check(node: Node) -> None:
         OPS[node.op].check(node)
     require(node.op in OPS or node.op in STRUCTURAL_OPS, "this op is not in the table")
     if node.op in LOOPS + CONDS and (unknown := sorted(node.attrs.keys() - _CONTROL_ATTRS)):
-        raise ValueError(f"its attribute {unknown[0]!r} is not understood")
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, _AlreadyNoted):
-        return "it holds nodes that cannot be imported"
-    if isinstance(error, ValueError):
-        return str(error)
-    return f"its inputs or attributes are not of a kind that can be imported ({error!r})"
+        raise RefusedError(f"its attribute {unknown[0]!r} is not understood")
 
 
 def _stored(node: Node, name: str) -> Value:

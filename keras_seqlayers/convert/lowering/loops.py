@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 from keras_seqlayers.convert.lowering.lifting import lift_loop
 from keras_seqlayers.convert.lowering.ops.lists import LoopList, TensorList
@@ -179,7 +180,7 @@ def _bound(term: Value, counters: dict[Value, tuple[Dim, int]]) -> Value:
                 return distance
             last = apply("floor_divide", apply("subtract", distance, int(holds)), abs(step))
             return apply("add", last, 1)
-    raise ValueError("its condition is not a counter that runs to a fixed limit")
+    raise RefusedError("its condition is not a counter that runs to a fixed limit")
 
 
 def _terms_of_minimum(bound: Value) -> list[Value]:

@@ -30,8 +30,12 @@ def same(value: Value, index: int, axis: int) -> int:
     return axis
 
 
-def always(fate: Fate, value: Value, index: int, axis: int) -> Fate:
-    return fate
+def lost(value: Value, index: int, axis: int) -> Fate:
+    return Fate.LOST
+
+
+def mixed(value: Value, index: int, axis: int) -> Fate:
+    return Fate.MIXED
 
 
 def unless_named(fate: Fate, value: Value, index: int, axis: int) -> int | Fate:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.axes import named
 from keras_seqlayers.convert.symbolic.constants import constant, fold
@@ -17,7 +18,7 @@ def make(op: str, *args: Value, **params: Any) -> Value:
     assert infer, f"{op} is told its shape"
     shape, dtype = infer(*args, **params)
     if any(isinstance(size, int) and size < 0 for size in shape):
-        raise ValueError(f"its result would have the shape {sizes.known(shape)}")
+        raise RefusedError(f"its result would have the shape {sizes.known(shape)}")
     return fold(_shorten(Value(op, args, shape, dtype, params)))
 
 
@@ -155,7 +156,7 @@ def take(x: Value, indices: Value | Dim, axis: int) -> Value:
     size = x.shape[axis]
     checkable = indices.op == "constant" and indices.data.dtype != object and isinstance(size, int)
     if checkable and ((indices.data < -size) | (indices.data >= size)).any():
-        raise ValueError(f"an index is out of range for an axis of size {size}")
+        raise RefusedError(f"an index is out of range for an axis of size {size}")
     return make("take", x, indices, axis=axis)
 
 
@@ -166,7 +167,7 @@ def flip(x: Value, axis: int) -> Value:
 def pad(x: Value, widths: Iterable[Iterable[Dim]], **params: Any) -> Value:
     pad_width = tuple(tuple(pair) for pair in widths)
     if any(isinstance(width, int) and width < 0 for pair in pad_width for width in pair):
-        raise ValueError("a padding is negative")
+        raise RefusedError("a padding is negative")
     return make("pad", x, pad_width=pad_width, **params)
 
 

@@ -7,7 +7,7 @@ MAX_DEPTH = 200
 
 
 def stands_alone(value: Value) -> bool:
-    """Whether a value gets a layer to itself: a native one, a loop or a cond."""
+    """Whether a value gets a layer to itself: a native one, an LSTM, a loop or a cond."""
     return value.op in ("layer", "lstm") or "binds" in value.params
 
 

@@ -4,6 +4,7 @@ No backend can compile such a shape. But these tensors are functions of the posi
 axis, so where one meets an axis of an ordinary size, it can be computed at just those positions.
 """
 
+from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.axes import named
 from keras_seqlayers.convert.symbolic.build import apply
@@ -34,7 +35,7 @@ def width_of(dim: Dim) -> Value:
     """The scalar tensor that holds a measured size."""
     atom = sizes.as_atom(dim)
     if atom is None or atom.kind != "measured":
-        raise ValueError("it computes with a size that depends on the data")
+        raise RefusedError("it computes with a size that depends on the data")
     return atom.operands[0]
 
 
@@ -67,7 +68,7 @@ def sample(value: Value, axis: int, positions: Value) -> Value:
     if value.op == "flip" and value["axis"] == axis and _uncut_size(x, axis) is None:
         last = apply("subtract", width_of(value.shape[axis]), 1)
         return sample(x, axis, apply("subtract", last, positions))
-    raise ValueError(f"the size of {value.name!r} depends on the data")
+    raise RefusedError(f"the size of {value.name!r} depends on the data")
 
 
 def _is_prefix(value: Value) -> bool:

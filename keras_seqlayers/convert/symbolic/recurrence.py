@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.constants import uniform
 from keras_seqlayers.convert.symbolic.sizes import Dim
@@ -96,7 +97,7 @@ class Loop:
         for state, update in updates.items():
             changes = (new - old for old, new in zip(state.shape, update.shape, strict=False))
             if state.rank != update.rank or any(map(_is_never_zero, changes)):
-                raise ValueError("the shape of one of its variables changes from step to step")
+                raise RefusedError("the shape of one of its variables changes from step to step")
         params = {"binds": (self.scope,), "length": length, "states": len(updates)}
         scan = Value("scan", (*updates, *updates.values(), *outputs), params=params)
         scan.name = self.name or self.scope

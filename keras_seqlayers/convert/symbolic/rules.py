@@ -27,7 +27,7 @@ class Rule:
     """
 
     shape: Callable[..., shapes.Spec] | None = None
-    axis: Callable[[Value, int, int], int | Fate] = partial(axes.always, Fate.LOST)
+    axis: Callable[[Value, int, int], int | Fate] = axes.lost
     span: Callable[[Value], Span] = lambda value: None
     copies: slice | None = None
     is_random: bool = False
@@ -119,7 +119,7 @@ register("arange", Rule(shapes.arange))
 # What a reshape does to an axis is a matter of sizes, which `building/rows.py` works out.
 register("reshape", Rule(shapes.reshape, copies=_FIRST))
 # An axis that happens to have one slice is dropped, so each slice depends on there being others.
-register("squeeze", Rule(shapes.unchanged, partial(axes.always, Fate.MIXED), copies=_FIRST))
+register("squeeze", Rule(shapes.unchanged, axes.mixed, copies=_FIRST))
 register("transpose", Rule(shapes.transpose, axes.transpose, copies=_FIRST))
 register("broadcast_to", Rule(shapes.broadcast_to, axes.aligned, copies=_FIRST))
 register("tile", Rule(shapes.tile, axes.unless_resized, copies=_FIRST))

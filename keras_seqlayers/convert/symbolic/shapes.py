@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import Value
@@ -25,7 +26,7 @@ def broadcast_shapes(shapes: Iterable[Shape]) -> list[Dim]:
 
 def same_shape(first: Shape, second: Shape) -> list[Dim]:
     if len(first) != len(second):
-        raise ValueError(f"shapes {sizes.known(first)} and {sizes.known(second)} do not match")
+        raise RefusedError(f"shapes {sizes.known(first)} and {sizes.known(second)} do not match")
     return list(map(sizes.same, first, second))
 
 
@@ -77,7 +78,7 @@ def broadcast_to(x: Value, shape: Shape) -> Spec:
 
 def transpose(x: Value, axes: tuple[int, ...]) -> Spec:
     if sorted(axes) != list(range(x.rank)):
-        raise ValueError(f"{axes} is not an order of {x.rank} axes")
+        raise RefusedError(f"{axes} is not an order of {x.rank} axes")
     return [x.shape[axis] for axis in axes], x.dtype
 
 

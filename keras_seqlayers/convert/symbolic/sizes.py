@@ -14,6 +14,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from keras_seqlayers.convert.errors import RefusedError
+
 Monomial: TypeAlias = tuple["Atom", ...]
 
 
@@ -99,7 +101,7 @@ def _terms(dim: Dim) -> dict[Monomial, int]:
 def _from_terms(terms: Mapping[Monomial, int]) -> Dim:
     terms = {monomial: factor for monomial, factor in terms.items() if factor}
     if max(len(terms), *map(len, terms), 0) > _MAX_TERMS:
-        raise ValueError("its shape arithmetic is too intricate")
+        raise RefusedError("its shape arithmetic is too intricate")
     return Size(terms) if terms.keys() - {()} else terms.get((), 0)
 
 
@@ -169,7 +171,7 @@ def _degree(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
 
 def _floor_divide(left: Dim, right: Dim) -> Dim:
     if right == 0:
-        raise ZeroDivisionError("a size is divided by zero")
+        raise RefusedError("a size is divided by zero")
     if (exact := quotient(left, right)) is not None:
         return exact
     lows = [least(left, filled) for filled in (False, True)]
@@ -240,7 +242,7 @@ def broadcast(left: Dim, right: Dim) -> Dim:
 def same(left: Dim, right: Dim) -> Dim:
     """The better known of two sizes that an op requires to be equal."""
     if isinstance(left, int) and isinstance(right, int) and left != right:
-        raise ValueError(f"sizes {left} and {right} do not match")
+        raise RefusedError(f"sizes {left} and {right} do not match")
     return right if isinstance(right, int) or is_measured(left) else left
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.convert.lowering.ops.table import axis_in, dims, integers, one_of, op, require
 from keras_seqlayers.convert.symbolic import build, measured, sizes
 from keras_seqlayers.convert.symbolic.build import apply, make
@@ -21,7 +22,7 @@ def _columns(indices: Value) -> list[Value]:
     """The elements along the last axis. Those that the graph packed are the ones it packed."""
     last, count = indices.rank - 1, indices.shape[-1]
     if not isinstance(count, int):
-        raise ValueError("the number of axes that it indexes is unknown")
+        raise RefusedError("the number of axes that it indexes is unknown")
     if indices.op == "concatenate" and indices["axis"] == last:
         return [column for part in indices.args for column in _columns(part)]
     if count == 1:

@@ -6,6 +6,7 @@ so far is kept as ordinary tensors. A TensorArray's flow value stands for its co
 
 from dataclasses import dataclass, replace
 
+from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.convert.lowering.ops.table import op, require
 from keras_seqlayers.convert.symbolic import build, measured, sizes
 from keras_seqlayers.convert.symbolic.constants import constant, scalar
@@ -48,7 +49,7 @@ class LoopList(TensorList):
     pending: tuple[Value, Value] | None = None  # the index and the element of this step's write
 
     def stacked(self) -> Value:
-        raise ValueError("it reads a list that its loop also writes")
+        raise RefusedError("it reads a list that its loop also writes")
 
 
 def _sized(size: Value) -> TensorList:

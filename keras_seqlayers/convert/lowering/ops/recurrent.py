@@ -1,5 +1,6 @@
 """TensorFlow's three block LSTM ops, and its block GRU."""
 
+from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.convert.lowering.ops.table import op, require
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.build import apply
@@ -13,7 +14,7 @@ def _lstm(x: Value, *inputs: Value, use_peephole: bool, name: str, **options: ob
     c, h, w, wci, wcf, wco, b = inputs
     rows, columns = sizes.known(w.shape)
     if not (rows and columns and columns % 4 == 0 and rows >= columns // 4):
-        raise ValueError(f"its weights cannot have the shape {(rows, columns)}")
+        raise RefusedError(f"its weights cannot have the shape {(rows, columns)}")
     units = columns // 4
     vectors = [(b, columns), *((peephole, units) for peephole in (wci, wcf, wco) if use_peephole)]
     require(all(v.shape == (size,) for v, size in vectors), "its weights do not fit each other")

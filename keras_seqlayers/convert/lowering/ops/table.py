@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.convert.graph.nodes import Node
 from keras_seqlayers.convert.symbolic.build import unsqueezed
 from keras_seqlayers.convert.symbolic.sizes import Dim
@@ -34,12 +35,15 @@ class Op:
     translate: Callable[..., Any]
     reads: frozenset[str]
     ignores: frozenset[str]
+    takes_lists: bool
 
     def check(self, node: Node) -> None:
         if unknown := sorted(node.attrs.keys() - self.reads - self.ignores - _INERT):
-            raise ValueError(f"its attribute {unknown[0]!r} is not understood")
+            raise RefusedError(f"its attribute {unknown[0]!r} is not understood")
 
     def __call__(self, node: Node, inputs: Sequence[Any], name: str) -> list[Any]:
+        are_tensors = all(isinstance(x, Value) for x in inputs)
+        require(are_tensors or self.takes_lists, "it takes a tensor list for a tensor")
         attrs = {"name": name} | node.attrs
         inputs = list(map(unsqueezed, inputs)) if node.op in _FIX_THE_RANK else inputs
         result = self.translate(*inputs, **{key: attrs[key] for key in self.reads & attrs.keys()})
@@ -50,15 +54,17 @@ OPS: dict[str, Op] = {}
 
 
 def op(*names: str, ignores: Sequence[str] = ()) -> Callable[[Translation], Translation]:
-    """Enters a function in the table. It refuses what it cannot translate with a ValueError."""
+    """Enters a function in the table. It refuses what it cannot translate with `require`."""
 
     def enter(translate: Translation) -> Translation:
         parameters = inspect.signature(translate).parameters.values()
         reads = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        positional = (p.annotation for p in parameters if p.kind is not p.KEYWORD_ONLY)
+        takes_lists = any(kind not in (Value, Value | None) for kind in positional)
         for name in names:
             if name in OPS:
                 raise ValueError(f"The op {name!r} already has a translation.")
-            OPS[name] = Op(translate, reads, frozenset(ignores))
+            OPS[name] = Op(translate, reads, frozenset(ignores), takes_lists)
         return translate
 
     return enter
@@ -66,7 +72,7 @@ def op(*names: str, ignores: Sequence[str] = ()) -> Callable[[Translation], Tran
 
 def require(condition: Any, reason: str) -> None:
     if not condition:
-        raise ValueError(reason)
+        raise RefusedError(reason)
 
 
 def one_of(name: str, value: Any, *allowed: Any) -> None:
@@ -86,8 +92,9 @@ def integers(value: Value, what: str) -> list[int]:
 
 
 def integer(value: Value, what: str) -> int:
-    (number,) = integers(value, what)
-    return number
+    numbers = integers(value, what)
+    require(len(numbers) == 1, f"its {what} is not one number")
+    return numbers[0]
 
 
 def axis_in(axis: Value | int, rank: int) -> int:

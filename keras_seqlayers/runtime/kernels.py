@@ -26,7 +26,7 @@ UNARY = (
 )
 BINARY = (
     *("add", "subtract", "multiply", "divide", "divide_no_nan", "floor_divide", "mod", "power"),
-    *("maximum", "minimum", "arctan2"),
+    *("maximum", "minimum", "arctan2", "rounded_divide"),
 )
 PREDICATES = (
     *("isnan", "isinf", "isfinite", "logical_not", "logical_and", "logical_or", "equal"),
@@ -39,7 +39,7 @@ _OTHER_KERAS_OPS = (
     *("depthwise_conv", "max_pool", "average_pool"),
 )
 
-_WRITTEN_BELOW = ("max", "min")
+_WRITTEN_BELOW = ("max", "min", "rounded_divide")
 
 KERNELS: dict[str, Kernel] = {
     name: getattr(ops, name)
@@ -76,6 +76,13 @@ def _constant(*, values: list[Any], shape: list[int], dtype: str) -> Tensor:
 @kernel
 def _cast(x: Tensor, *, dtype: str) -> Tensor:
     return ops.cast(x, available(dtype))
+
+
+@kernel
+def _rounded_divide(x: Tensor, y: Tensor) -> Tensor:
+    """The quotient to its last bit, for one that is then rounded to a whole number."""
+    # Compilers multiply by a constant's reciprocal instead, so the divisor is made to depend on x.
+    return ops.divide(x, ops.where(ops.isnan(x), x, y))
 
 
 @kernel

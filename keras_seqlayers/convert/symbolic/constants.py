@@ -80,6 +80,7 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
             *("take", "cumsum", "cumprod", "broadcast_to"),
         )
     },
+    "rounded_divide": np.divide,
     "cast": lambda x, dtype: x,
     "tile": lambda x, repeats: np.tile(x, repeats),
     "arange": lambda size: np.arange(size),

@@ -3,6 +3,7 @@
 from keras_seqlayers.convert.lowering.ops import (
     arithmetic,
     arrays,
+    division,
     indexing,
     lists,
     networks,
@@ -10,4 +11,4 @@ from keras_seqlayers.convert.lowering.ops import (
 )
 from keras_seqlayers.convert.lowering.ops.table import OPS
 
-__all__ = ["OPS", "arithmetic", "arrays", "indexing", "lists", "networks", "recurrent"]
+__all__ = ["OPS", "arithmetic", "arrays", "division", "indexing", "lists", "networks", "recurrent"]

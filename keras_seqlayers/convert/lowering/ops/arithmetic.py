@@ -4,6 +4,8 @@ import functools
 import string
 from collections.abc import Callable
 
+from keras_seqlayers.convert.lowering.ops import integer_sums
+from keras_seqlayers.convert.lowering.ops.division import to_last_bit
 from keras_seqlayers.convert.lowering.ops.table import (
     DTYPES,
     axis_in,
@@ -19,7 +21,7 @@ from keras_seqlayers.convert.symbolic.values import Value
 
 _NAMED_ALIKE = (
     *("Abs", "Sign", "Square", "Sqrt", "Rsqrt", "Reciprocal", "Exp", "Expm1", "Log", "Log1p"),
-    *("Floor", "Ceil", "Round", "Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Erf", "Sigmoid"),
+    *("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Erf", "Sigmoid"),
     *("Relu", "Relu6", "Elu", "Selu", "Softplus", "Softsign", "IsNan", "IsInf", "IsFinite"),
     *("Add", "Maximum", "Minimum", "Less", "Greater"),
 )
@@ -28,13 +30,11 @@ _ELEMENTWISE = {
     **{f"A{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
     "Neg": "negative",
     "Inv": "reciprocal",
-    "Rint": "round",
     "AddV2": "add",
     "Sub": "subtract",
     "Mul": "multiply",
     "RealDiv": "divide",
     "DivNoNan": "divide_no_nan",
-    "FloorDiv": "floor_divide",
     "FloorMod": "mod",
     "Pow": "power",
     "LessEqual": "less_equal",
@@ -45,6 +45,10 @@ _ELEMENTWISE = {
     "SelectV2": "where",
 }
 _FLOAT_ONLY = ("divide", "reciprocal", "divide_no_nan")
+_ERFC_SERIES = (
+    *(-1.26551223, 1.00002368, 0.37409196, 0.09678418, -0.18628806),
+    *(0.27886807, -1.13520398, 1.48851587, -0.82215223, 0.17087277),
+)
 _NEUTRAL = {"sum": 0, "prod": 1, "max": -float("inf"), "min": float("inf")}
 
 
@@ -64,7 +68,7 @@ for _name, _kernel in ("Equal", "equal"), ("NotEqual", "not_equal"):
 def cast(x: Value, *, DstT: str, Truncate: bool = False) -> Value:
     one_of("Truncate", Truncate, False)
     one_of("DstT", DstT, *DTYPES)
-    return build.cast(x, DstT)
+    return build.cast(to_last_bit(x) if "int" in DstT else x, DstT)
 
 
 @op("StopGradient", "PreventGradient", ignores=["message"])
@@ -79,7 +83,16 @@ def leaky_relu(x: Value, *, alpha: float) -> Value:
 
 @op("Erfc")
 def erfc(x: Value) -> Value:
-    return apply("subtract", 1, apply("erf", x))
+    """`1 - erf(x)` has no digits left in the tail, where Numerical Recipes' fit takes over."""
+    wide = build.cast(x, "float32") if x.dtype == "float16" else x
+    far = apply("maximum", wide, 0.5)
+    t = apply("divide", 2, apply("add", far, 2))
+    series = constant(_ERFC_SERIES[-1], wide.dtype)
+    for coefficient in reversed(_ERFC_SERIES[:-1]):
+        series = apply("add", apply("multiply", series, t), coefficient)
+    tail = apply("multiply", t, apply("exp", apply("subtract", series, apply("square", far))))
+    near = apply("subtract", 1, apply("erf", wide))
+    return build.cast(apply("where", apply("greater", wide, 1), tail, near), x.dtype)
 
 
 @op("AddN")
@@ -112,22 +125,6 @@ def xdivy(x: Value, y: Value) -> Value:
     return apply("divide", x, apply("where", apply("equal", x, 0), 1, y))
 
 
-@op("TruncateDiv")
-def truncate_divide(x: Value, y: Value) -> Value:
-    sign = apply("multiply", apply("sign", x), apply("sign", y))
-    return apply("multiply", sign, apply("floor_divide", apply("abs", x), apply("abs", y)))
-
-
-@op("Div")
-def divide(x: Value, y: Value) -> Value:
-    return apply("divide", x, y) if x.is_float else truncate_divide(x, y)
-
-
-@op("Mod", "TruncateMod")
-def truncate_mod(x: Value, y: Value) -> Value:
-    return apply("multiply", apply("sign", x), apply("mod", apply("abs", x), apply("abs", y)))
-
-
 @op("Select")
 def select(condition: Value, x: Value, y: Value) -> Value:
     if condition.rank == 1 < x.rank:
@@ -140,13 +137,10 @@ def _reduction(kernel: str, /, x: Value, axes: Value, *, keep_dims: bool) -> Val
     if kernel == "sum":
         x = functools.reduce(measured.count, along, x)
     if kernel == "mean" and not x.is_float:
-        total, count = (
-            build.reduce("sum", v, along, keep_dims) for v in (x, build.full(x.shape, 1, x.dtype))
-        )
-        return truncate_divide(total, count)
+        return integer_sums.mean(x, along, keep_dims)
     for axis in along if kernel in _NEUTRAL and (x.is_float or kernel == "sum") else ():
         x = measured.restore(x, axis, _NEUTRAL[kernel])
-    return build.reduce(kernel, x, along, keep_dims)
+    return integer_sums.wrapping(lambda x: build.reduce(kernel, x, along, keep_dims), x)
 
 
 def _position(kernel: str, /, x: Value, axis: Value, *, output_type: str) -> Value:
@@ -160,7 +154,7 @@ def _running(
 ) -> Value:
     along = axis_in(axis, x.rank)
     turn: Callable[[Value], Value] = (lambda y: build.flip(y, along)) if reverse else (lambda y: y)
-    result = make(kernel, turn(x), axis=along)
+    result = integer_sums.wrapping(lambda x: make(kernel, x, axis=along), turn(x))
     if exclusive:
         widths = [(int(index == along), 0) for index in range(x.rank)]
         result = build.cut(build.pad(result, widths, constant_values=start), along, 0, -1)
@@ -191,6 +185,8 @@ def _product(x: Value, y: Value, turn_x: bool, turn_y: bool) -> Value:
     x = build.move_axis(x, x.rank - 1, x.rank - 2) if turn_x else x
     y = build.move_axis(y, y.rank - 1, y.rank - 2) if turn_y else y
     x, y = measured.match(x, x.rank - 1, y.shape[-2]), measured.match(y, y.rank - 2, x.shape[-1])
+    if not x.is_float:
+        return integer_sums.matmul(x, y)
     return make("matmul", build.sized(x, -1, y.shape[-2]) if y.rank == 2 else x, y)
 
 
@@ -216,6 +212,8 @@ def einsum(*operands: Value, equation: str) -> Value:
         widest = max(widest, letters, key=len)
     result = result.replace("...", widest)
     require("".join([*terms, result]).isalpha(), f"its equation {equation!r} is not understood")
+    if not operands[0].is_float:
+        return integer_sums.einsum(operands, terms, result)
     if len(terms) == 2 and len(terms[1]) == 2 <= len(terms[0]):
         leading, inner, outer = terms[0][:-1], terms[0][-1], terms[1][1]
         distinct = len({*leading, inner, outer}) == len(leading) + 2

@@ -150,9 +150,11 @@ def roll(x: Value, shifts: Value, axes: Value) -> Value:
 @op("TopKV2", ignores=["sorted"])
 def top_k(x: Value, k: Value, *, index_type: str = "int32") -> list[Value]:
     last = x.rank - 1
-    order = make(
-        "argsort", apply("negative", x if x.is_float else build.cast(x, "int64")), axis=last
-    )
+    if x.is_float:  # a sort may tell -0 from 0, which tie here
+        keys = apply("where", apply("equal", x, 0), 0, apply("negative", x))
+    else:  # the lowest integer has no negative
+        keys = apply("subtract", -1, x if x.dtype == "int64" else build.cast(x, "int32"))
+    order = make("argsort", keys, axis=last)
     (count,) = dims(k, "k")
     indices = build.sized(build.cut(order, last, 0, count), last, count)
     return [_pick(x, indices, last), build.cast(indices, index_type)]

@@ -291,25 +291,33 @@ def _resize(
     require(size.op == "constant", "its size depends on the data, not on shapes alone")
     x = build.cast(x, "float32") if bilinear else x
     for axis, new in enumerate(size.data.tolist(), 1):
-        last = build.cast(constant(x.shape[axis] - 1), "float32")
         spans = (x.shape[axis] - align_corners, sizes.maximum(new - align_corners, 1))
-        scale = apply("divide", *(build.cast(constant(span), "float32") for span in spans))
+        scale = make("rounded_divide", *(build.cast(constant(span), "float32") for span in spans))
         places = apply("add", build.cast(build.arange(new), "float32"), 0.5 * half_pixel_centers)
-        shift = -0.5 * half_pixel_centers if bilinear else 0.5 * align_corners
-        places = apply("add", apply("multiply", places, scale), shift)
-        places = apply("minimum", apply("maximum", places, 0), last)
-        low, high = (
-            build.take(x, build.cast(apply(f, places), "int32"), axis) for f in ("floor", "ceil")
-        )
-        fraction = build.reshape(
-            apply("subtract", places, apply("floor", places)), [new] + [1] * (3 - axis)
-        )
-        x = (
-            apply("add", low, apply("multiply", apply("subtract", high, low), fraction))
-            if bilinear
-            else low
-        )
+        places = apply("multiply", places, scale)
+        if bilinear:
+            x = _interpolate(x, apply("subtract", places, 0.5 * half_pixel_centers), axis)
+        else:
+            x = _nearest(x, places, axis, rounds=align_corners)
     return x
+
+
+def _nearest(x: Value, places: Value, axis: int, rounds: bool) -> Value:
+    # Adding a half would be fused with the product before it, and skip that one's rounding.
+    halves = build.cast(apply("multiply", places, 2), "int32")
+    indices = apply("floor_divide", apply("add", halves, int(rounds)), 2)
+    return build.take(x, apply("minimum", indices, constant(x.shape[axis] - 1)), axis)
+
+
+def _interpolate(x: Value, places: Value, axis: int) -> Value:
+    last = build.cast(constant(x.shape[axis] - 1), "float32")
+    places = apply("minimum", apply("maximum", places, 0), last)
+    low, high = (
+        build.take(x, build.cast(apply(f, places), "int32"), axis) for f in ("floor", "ceil")
+    )
+    fraction = apply("subtract", places, apply("floor", places))
+    fraction = build.reshape(fraction, [*places.shape] + [1] * (3 - axis))
+    return apply("add", low, apply("multiply", apply("subtract", high, low), fraction))
 
 
 op("ResizeBilinear")(functools.partial(_resize, True))

@@ -14,6 +14,7 @@ FAMILIES = {
     "recurrent": "Recurrent",
     "networks": "Convolution, pooling, normalisation",
     "arithmetic": "Arithmetic, reductions, products",
+    "division": "Quotients and rounding",
     "arrays": "Shapes and rearranging",
     "indexing": "Slices and gathers",
     "lists": "TensorArrays and tensor lists",

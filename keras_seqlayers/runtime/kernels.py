@@ -209,7 +209,12 @@ def _cond(*, blocks: list[Kernel], condition: Any) -> Tensor:
     otherwise, then = blocks
     if isinstance(condition, int):
         return (then if condition else otherwise)()[0]
-    return ops.cond(ops.not_equal(condition, 0), lambda: then()[0], lambda: otherwise()[0])
+    holds, branches = ops.not_equal(condition, 0), [lambda: otherwise()[0], lambda: then()[0]]
+    if exporting():  # ONNX and LiteRT have no switch
+        return ops.cond(holds, *reversed(branches))
+    # TensorFlow's XLA compiles both branches of a cond, though one may not fit the sizes at hand.
+    # Of a switch on those sizes it compiles only the branch that is taken.
+    return ops.switch(ops.cast(holds, "int32"), branches)
 
 
 @kernel

@@ -1,10 +1,11 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import keras_seqlayers as ksl
 from tests.convert import recurrent_graphs as rnn
-from tests.convert.oracle import Written, integers, normal, reloaded, variable
+from tests.convert.oracle import Written, assert_equal, integers, normal, reloaded, variable
 
 X = normal(3, 5, 4)
 both_versions = pytest.mark.parametrize("v2", [False, True], ids=["Switch", "If"])
@@ -55,6 +56,27 @@ def test_branch_that_cannot_run_at_the_other_sizes(v2):
         return fitted, tf.cond(tf.shape(x)[1] > 2, lambda: 1.0, lambda: 2.0) * x
 
     Written(function, X, v2=v2).check((X[:, :2],))
+
+
+@pytest.mark.skipif(keras.backend.backend() == "torch", reason="XLA serves TensorFlow and JAX")
+def test_xla_predicts_and_trains_at_lengths_that_take_either_branch():
+    def function(x):
+        def padded():
+            return tf.concat([y, tf.zeros([tf.shape(x)[0], 4 - tf.shape(x)[1], 4])], 1)
+
+        y = x @ variable("w", 4, 4)
+        return tf.cond(tf.shape(x)[1] < 4, padded, lambda: tf.tanh(y[:, :4]) * y[:, 3:4])
+
+    graph = Written(function, X)
+    model, plain = graph.imported(), graph.imported()
+    model.compile("sgd", "mse", jit_compile=True)
+    plain.compile("sgd", "mse", run_eagerly=True, jit_compile=False)
+    batches = [X[:, :steps] for steps in (5, 3, 2, 4)]
+    for x in batches:
+        assert_equal(model.predict_on_batch(x), graph.expected(x))
+    for x in batches:
+        assert_equal(model.train_on_batch(x, X[:, :4]), plain.train_on_batch(x, X[:, :4]))
+    assert_equal(model.get_weights(), plain.get_weights())
 
 
 def test_lstm_in_a_branch():

@@ -1,5 +1,6 @@
 """`import_tf_graph`: the stages of an import, in order."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -76,7 +77,7 @@ def convert_graph(
 ) -> tuple[keras.Model, ImportReport]:
     """The model for a graph that `load_graph` gave, which is left as it is."""
     with _converting():
-        inputs, outputs, problems = lower(graph)
+        inputs, outputs, problems, rounded = lower(graph)
         if problems:
             lines = "".join(f"\n  {node!r} ({op}): {reason}." for node, op, reason in problems)
             raise GraphImportError(f"These nodes cannot be imported:{lines}")
@@ -102,6 +103,12 @@ def convert_graph(
         else:
             model = WholeBatchModel(*tensors, name="imported", rows_first=rows_first)
 
+    if rounded:
+        warnings.warn(
+            f"The graph computes in float64, from {rounded[0]!r} on. Keras keeps only single "
+            "precision there, so the model agrees with TensorFlow as a float32 one would.",
+            stacklevel=3,
+        )
     ends = _describe(graph, graph.inputs + graph.outputs, inputs + outputs, moves)
     report = ImportReport(
         ends[: len(inputs)],

@@ -1,6 +1,6 @@
 """Where to cut a graph so as to leave out a node, a loop or a cond."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 
@@ -15,6 +15,21 @@ def advice(graph: Graph, node: Node) -> str:
     cuts = [f"`outputs={before}` for the part before it"] if before else []
     cuts += [f"`inputs={after}` for the part after it"] if after else []
     return f". To leave it out, pass {' or '.join(cuts)}" if cuts else ""
+
+
+def advice_behind(graph: Graph, cuts: Collection[Ref], lost: Collection[Ref]) -> str:
+    """A sentence with the arguments that start the graph at `cuts`, without the `lost` outputs."""
+    kept = [ref for ref in graph.outputs if ref not in lost]
+    if not kept:
+        return ". Name an earlier tensor in `outputs=`, and compute the rest in NumPy"
+
+    def onward(ref: Ref) -> list[Ref] | None:
+        return None if ref in cuts or ref in graph.inputs else graph.nodes[ref.node].inputs
+
+    reached = _search(kept, onward)
+    inputs = [ref for ref in graph.inputs if ref in reached] + reached
+    outputs = f" and `outputs={_names(graph, kept)}`" if lost else ""
+    return f". Compute that part in NumPy, and pass `inputs={_names(graph, inputs)}`{outputs}"
 
 
 def _names(graph: Graph, refs: Iterable[Ref]) -> list[str]:

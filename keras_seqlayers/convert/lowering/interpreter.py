@@ -13,6 +13,7 @@ from keras_seqlayers.convert.lowering.frames import functionalize
 from keras_seqlayers.convert.lowering.loops import lower_loop
 from keras_seqlayers.convert.lowering.ops import OPS
 from keras_seqlayers.convert.lowering.ops.table import DTYPES, require
+from keras_seqlayers.convert.lowering.precision import Precision
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.constants import constant, weight
 from keras_seqlayers.convert.symbolic.values import Value, give_name, walk
@@ -41,6 +42,7 @@ class Lowered(NamedTuple):
     inputs: list[Value]
     outputs: list[Value]
     problems: list[Problem]
+    rounded: list[str]  # the nodes whose float64 arithmetic is done in single precision
 
 
 @dataclass
@@ -74,13 +76,15 @@ def lower(graph: Graph) -> Lowered:
         elif isinstance(output, Value) and output.scopes:
             interpreter.note(ref.node, graph.nodes[ref.node].op, "its output lies inside a cond")
     interpreter.check_portable([y for y in outputs if isinstance(y, Value)], graph)
-    return Lowered(inputs, outputs, list(interpreter.problems.values()))
+    rounded = [] if interpreter.problems else interpreter.check_precision(outputs, graph)
+    return Lowered(inputs, outputs, list(interpreter.problems.values()), rounded)
 
 
 class _Interpreter:
     def __init__(self) -> None:
         self.problems: dict[str, Problem] = {}
         self.depth = 0
+        self.tensors: dict[Ref, Any] = {}  # those of the graph itself, not of its functions
 
     def note(self, name: str, op: str, reason: str) -> None:
         self.problems.setdefault(name, Problem(name, op, reason))
@@ -110,6 +114,22 @@ class _Interpreter:
                 advice = self.advice(graph, node) if node else ""
                 self.note(value.name, node.op if node else value.op, reason + advice)
 
+    def check_precision(self, outputs: list[Value], graph: Graph) -> list[str]:
+        """Notes what needs 64 bits, and gives the float64 nodes that do without."""
+        cuttable = {
+            ref: x
+            for ref, x in self.tensors.items()
+            if isinstance(x, Value) and x.rank and not x.scopes
+        }
+        found = Precision(outputs, set(cuttable.values()))
+        behind = {ref for ref, x in cuttable.items() if x in found.cuts}
+        lost = [ref for ref in graph.outputs if self.tensors[ref] in found.lost]
+        advice = cuts.advice_behind(graph, behind, lost) if found.faults else ""
+        for value, reason in found.faults.items():
+            node = graph.nodes.get(value.name)
+            self.note(value.name, node.op if node else value.op, reason + advice)
+        return list(dict.fromkeys(value.name for value in found.rounded))
+
     def run(
         self, graph: Graph, inputs: Sequence[Any], outputs: Sequence[Ref], prefix: str
     ) -> list[Any]:
@@ -124,6 +144,9 @@ class _Interpreter:
                 with reporting_faults(f"translating {prefix + node.name!r} ({node.op})"):
                     frame.results[node.name] = self.attempt(frame, node)
         self.depth -= 1
+        if not self.depth:
+            refs = (Ref(name, port) for name, ports in frame.used.items() for port in ports)
+            self.tensors = {ref: frame.get(ref) for ref in refs if ref.node in graph.nodes}
         return [frame.get(ref) for ref in outputs]
 
     def attempt(self, frame: _Frame, node: Node) -> Any:
@@ -210,11 +233,6 @@ def _why_not_portable(value: Value) -> str | None:
     inherited = any(sizes.is_measured(size) for arg in value.args for size in arg.shape)
     if any(map(sizes.is_measured, dims)) and not inherited:
         return "its shape depends on the data, which no backend can compile"
-    # A product with a large number is how graphs hash, and it is meant to exceed 32 bits.
-    limit = 2**16 if value.op == "multiply" else 2**31 - 1
-    numbers = (arg.data for arg in value.args if arg.op == "constant" and arg.data.dtype == "int64")
-    if any(((array > limit) | (array < ~limit)).any() for array in numbers):
-        return "its integers may need 64 bits, and Keras keeps only 32 on JAX and Torch"
     return None
 
 

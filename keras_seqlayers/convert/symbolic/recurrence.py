@@ -117,6 +117,14 @@ def scan_parts(scan: Value) -> tuple[tuple[Value, ...], ...]:
     return scan.args[:count], scan.args[count : 2 * count], scan.args[2 * count :]
 
 
+def scan_source(value: Value) -> Value | None:
+    """The state or the output of a step that `value` holds, if it is a scan's result."""
+    if value.op != "item" or value.args[0].op != "scan":
+        return None
+    states, _, outputs = scan_parts(value.args[0])
+    return (*states, *outputs)[value["index"]]
+
+
 def zero_padding(sequence: Value, lengths: Value) -> Value:
     """A time-major sequence with zeros from each row's length on."""
     steps = build.cast(build.arange(sequence.shape[0]), lengths.dtype)

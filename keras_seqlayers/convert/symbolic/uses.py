@@ -1,0 +1,126 @@
+"""What the uses of a value say about it: that it is an index or a length, and so is small."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_seqlayers.convert.symbolic.constants import uniform
+from keras_seqlayers.convert.symbolic.intervals import UNKNOWN_SIZE, Interval, largest
+from keras_seqlayers.convert.symbolic.rules import copied
+from keras_seqlayers.convert.symbolic.values import Value
+
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_KEEP_LARGE = ("cast", "abs", "negative", "relu", "floor", "ceil", "round", "max", "maximum")
+
+
+class Limit(NamedTuple):
+    magnitude: float = math.inf
+    # A length is often capped at the number of steps. So is a time span at a table's last row,
+    # but that says nothing of how large it was.
+    is_length: bool = False
+
+
+def find_limits(order: list[Value], known: Mapping[Value, Interval]) -> dict[Value, float]:
+    """How large each value can be that picks rows or steps, or that such a value is made from."""
+    positions = _positions(order)
+    limits: dict[Value, Limit] = {}
+    for value in reversed(order):
+        found = [*_as_index(value, positions)]
+        found += _passed_back(value, limits[value], known) if value in limits else ()
+        for arg, limit in found:
+            old = limits.get(arg, Limit())
+            limits[arg] = Limit(
+                min(old.magnitude, limit.magnitude), old.is_length | limit.is_length
+            )
+    return {value: limit.magnitude for value, limit in limits.items()}
+
+
+def _positions(order: list[Value]) -> set[Value]:
+    """The values that number the steps or the classes."""
+    found: set[Value] = set()
+    for value in order:
+        parts = value.args if value.op == "cast" else copied(value)
+        varying = [part for part in parts if uniform(part) is None]
+        counts_up = (
+            value.op == "constant"
+            and value.data.size > 1
+            and np.array_equal(value.data.ravel(), np.arange(value.data.size))
+        )
+        if value.op in ("arange", "counter") or counts_up or (varying and found >= set(varying)):
+            found.add(value)
+    return found
+
+
+def _as_index(value: Value, positions: set[Value]) -> Iterator[tuple[Value, Limit]]:
+    if value.op in ("take", "pick", "reverse_sequence"):
+        size = value.args[0].shape[value.params.get("axis", 1)]
+        yield value.args[1], Limit(largest(size), value.op != "take" or not isinstance(size, int))
+    elif value.op == "lstm":
+        yield value.args[3], Limit(UNKNOWN_SIZE, True)
+    elif value.op in _COMPARISONS:  # a sequence mask, or a one-hot code
+        for arg, other in value.args, value.args[::-1]:
+            if other in positions:
+                count = max(map(largest, other.shape), default=UNKNOWN_SIZE)
+                yield arg, Limit(count, value.op not in ("equal", "not_equal"))
+
+
+def _passed_back(
+    value: Value, limit: Limit, known: Mapping[Value, Interval]
+) -> Iterator[tuple[Value, Limit]]:
+    def at_most(magnitude: float) -> Limit:
+        return limit._replace(magnitude=magnitude)
+
+    match value.op, value.args:
+        case "slice" | "take" | "pick", (x, *_):
+            # Steps are alike, but a column of ids may have one of times beside it.
+            if not isinstance(x.shape[value.params.get("axis", 1)], int):
+                yield x, limit
+        case "minimum" | "where" | "select", args:
+            yield from ((arg, limit) for arg in args[-2:] if limit.is_length)
+        case "add", args if all(arg.op != "negative" for arg in args):
+            for arg, other in args, args[::-1]:
+                offset = known[other].magnitude if other.op == "constant" else 0
+                yield arg, at_most(limit.magnitude + offset)
+        case "add" | "subtract", args:
+            for arg, other in args, args[::-1]:
+                yield arg, at_most(limit.magnitude + known[other].magnitude)
+        case "multiply", args:
+            for arg, other in args, args[::-1]:
+                if other.op == "constant" and (factor := _least_factor(other)):
+                    yield arg, at_most(limit.magnitude / factor)
+        case "divide" | "rounded_divide" | "floor_divide", (x, y):
+            yield x, at_most((limit.magnitude + 1) * known[y].magnitude)
+        case op, args:
+            yield from ((arg, limit) for arg in (args if op in _KEEP_LARGE else copied(value)))
+
+
+def _least_factor(constant: Value) -> float:
+    if constant.data.dtype == object:
+        return 1
+    return np.abs(constant.data.astype(float)).min(initial=math.inf)
+
+
+def tests_for_zero(value: Value) -> bool:
+    """Whether `value` tells only how its operand compares with 0."""
+    if value.op in _COMPARISONS:
+        return 0 in map(uniform, value.args)
+    return value.op == "sign" or (value.op == "cast" and value.dtype == "bool")
+
+
+def used_only(
+    order: list[Value],
+    users: Mapping[Value, list[Value]],
+    by: Callable[[Value], bool],
+    through: tuple[str, ...],
+) -> set[Value]:
+    """The values whose every use is `by` such an op, perhaps after copies and these other ops."""
+    found: set[Value] = set()
+    for value in reversed(order):
+        if all(
+            by(user) or (user in found and (user.op in through or value in copied(user)))
+            for user in users[value]
+        ):
+            found.add(value)
+    return found

@@ -1,0 +1,138 @@
+"""64-bit arithmetic equals TensorFlow's, or is refused with a cut that does."""
+
+import ast
+import re
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_seqlayers as ksl
+from tests.convert import recurrent_graphs as rnn
+from tests.convert.oracle import Written, assert_equal, bare, integers, normal, v1, variable
+
+X, IDS, LENGTHS = normal(3, 5, 4), integers(9, 3, 5).astype("int64"), np.int64([5, 1, 3])
+SECONDS = 1.7e9 + np.abs(normal(3, 5)).astype("float64").cumsum(1) * 20
+HASHES = np.random.default_rng(0).integers(0, 2**40, (3, 5))
+
+
+def single(x):
+    return tf.cast(x, tf.float32)
+
+
+def embed(ids):
+    return tf.gather(variable("table", 10, 2), ids)
+
+
+def gaps(times):
+    return times[:, 1:] - times[:, :-1]
+
+
+def masked(x, lengths):
+    return x * tf.sequence_mask(lengths, tf.shape(x)[1], tf.float32)[..., None]
+
+
+def scanned(step, x):
+    return rnn.swap(tf.scan(step, rnn.swap(x[..., None]), tf.ones_like(x[:, :1])))
+
+
+def last_step(x, lengths):
+    rows = tf.range(tf.shape(x, tf.int64)[0])
+    return tf.gather_nd(x, tf.stack([rows, lengths - 1], 1))
+
+
+def dense64(x):
+    return tf.tanh(x @ normal(4, 4).astype("float64") + normal(4).astype("float64"))
+
+
+def whole(x):
+    return tf.cast(x, tf.int64)
+
+
+EXACT = {
+    "ids": (lambda i: [embed(i + 1), i > 0, single(i), i * 2, tf.reduce_sum(tf.sign(i), 1)], IDS),
+    "one-hot ids": (lambda i: [tf.one_hot(i, 9), single(i)], IDS),
+    "shifted ids": (lambda i: [embed(i[:, :-1]), tf.equal(i, 3)], IDS),
+    "a mask": (lambda i: [tf.not_equal(i, 0), i[..., None] > 0], IDS),
+    "a mean": (lambda x, n: tf.reduce_sum(masked(x, n), 1) / single(n)[:, None], X, LENGTHS),
+    "the longest": (lambda x, n: [x[..., 0] * single(tf.sequence_mask(n)), single(n)], X, LENGTHS),
+    "strided lengths": (lambda x, n: [masked(x, (n + 1) // 2), n * 160], X, LENGTHS),
+    "capped lengths": (lambda x, n: masked(x, tf.minimum(tf.maximum(n, 2), 4)), X, LENGTHS),
+    "true division": (lambda x, n: masked(x, whole(tf.math.ceil(n / 2))), X, LENGTHS),
+    "the last step": (lambda x, n: [last_step(x, n), tf.reduce_sum(n)], X, LENGTHS),
+    "low bits": (lambda h: [tf.cast(y, tf.int32) for y in (h[:, 1:], gaps(h) * 31)], HASHES),
+    "positions": (lambda x: [tf.argmax(x, 2) * 1000 + 1, tf.math.count_nonzero(x, 1)], X),
+    "a tally": (lambda x: scanned(tf.add, whole(x[..., 0] > 0)), X),
+    "just cast": (lambda t: single(t[:, 1:, None]), SECONDS),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_what_fits_in_32_bits_equals_tensorflow(name):
+    graph = Written(*EXACT[name])
+    actual = graph.imported(batch_first=False).predict_on_batch(bare(graph.arrays))
+    assert_equal(actual, graph.expected())
+
+
+REFUSED = {
+    "gaps": (lambda t: tf.tanh(single(gaps(t))), SECONDS),
+    "gaps and a shape": (lambda t: single(gaps(t)) / single(tf.shape(t)[1]), SECONDS),
+    "standardised": (lambda t, x: x * single((t - 1.7e9) / 60)[..., None], SECONDS, X),
+    "time of day": (lambda t: tf.sin(single(t % 86400.0)), SECONDS),
+    "a deadline": (lambda t: single(t > 1.7e9 + 30), SECONDS),
+    "a filter": (lambda t: tf.tanh(single(t[:, :2] @ np.float64([[-1], [1]]))), SECONDS),
+    "seconds in int32": (lambda t: -single(gaps(tf.cast(t, tf.float64))), SECONDS.astype("int32")),
+    "buckets": (lambda h: [embed(h % 10), single(h > 0)], HASHES),
+    "capped": (lambda h: embed(tf.minimum(h, 9)), HASHES),
+    "a large number": (lambda h: tf.math.log(single(h)), HASHES),
+    "small gaps": (lambda t: embed(gaps(t)), IDS.cumsum(1) + 2**40),
+    "beside ids": (lambda r: embed(r[:, 0]) * single(r[:, 1:]), np.int64([[1, 2**40]])[..., None]),
+    "a key": (lambda x, key: [tf.tanh(x), tf.identity(key)], X, HASHES),
+    "hashed ids": (lambda i: embed(whole(i) * 116049371 * 97 % 10), IDS.astype("int32")),
+    "floats made whole": (lambda x: embed(whole(x * 1e12) % 10), X),
+    "a loop": (lambda x: embed(scanned(lambda a, b: a * 999 + b, tf.argmax(x, 2)) % 10), X),
+    "a sum in a loop": (lambda t: -single(scanned(lambda a, b: b - a, t)), SECONDS),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_needs_64_bits_is_refused_with_a_cut_that_works(name):
+    graph = Written(*REFUSED[name], dynamic=1 if name == "beside ids" else 2)
+    with pytest.raises(ksl.GraphImportError, match="64 bits") as caught:
+        graph.imported()
+    advice = re.findall(r"`(inputs|outputs)=(\[.*?\])`", str(caught.value))
+    options = {key: ast.literal_eval(names) for key, names in advice}
+    model = graph.imported(**options, batch_first=False)
+    with v1.Session(graph=graph.graph) as session:
+        fetches = options["inputs"], options.get("outputs", graph.outputs)
+        given, expected = session.run(fetches, dict(zip(graph.inputs, graph.arrays, strict=True)))
+    assert_equal(model.predict_on_batch(bare(given)), expected)
+
+
+@pytest.mark.one_backend
+def test_the_cut_is_just_behind_the_arithmetic():
+    graph = Written(lambda h: embed(tf.math.floormod(h, 10, name="bucket")), HASHES)
+    with pytest.raises(ksl.GraphImportError, match=r"'bucket' \(FloorMod\).*inputs=\['bucket:0'\]"):
+        graph.imported()
+
+
+@pytest.mark.one_backend
+def test_a_length_times_a_fraction_is_not_floored_in_single_precision():
+    def function(x, lengths):
+        return masked(x, tf.cast(tf.cast(lengths, tf.float64) * 0.7, tf.int32))
+
+    with pytest.raises(ksl.GraphImportError, match="floats may need 64 bits"):
+        Written(function, X, LENGTHS).imported()
+
+
+def test_a_network_in_float64_runs_in_single_precision_and_says_so():
+    graph = Written(lambda x: tf.nn.softmax(dense64(dense64(x / 3) + x)), X.astype("float64"))
+    with pytest.warns(UserWarning, match="computes in float64"):
+        model = graph.imported()
+    assert_equal(model.predict_on_batch(graph.arrays[0]), graph.expected())
+
+
+@pytest.mark.one_backend
+def test_a_network_in_float64_is_refused_its_differences():
+    with pytest.raises(ksl.GraphImportError, match=r"'sub' \(Sub\).*inputs=\['sub:0'\]"):
+        Written(lambda x: dense64(x - 1.7e9), X.astype("float64")).imported()

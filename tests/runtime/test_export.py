@@ -40,6 +40,12 @@ def traps_for_onnx(x, _):
     return tf.reshape(y, [rows, steps, 4]) + tf.where(x > 0, tf.sqrt(x), x)
 
 
+def quotients(x, _):
+    """Ops whose divisor is hidden from compilers."""
+    resized = tf.raw_ops.ResizeNearestNeighbor(images=x[..., None], size=[3, 4])
+    return x // 0.3 + tf.reduce_sum(resized[..., 0], 1, keepdims=True)
+
+
 def batches(function):
     for steps, lengths in LENGTHS:
         shape = len(lengths), steps
@@ -54,7 +60,7 @@ def called(graph):
 
 
 @pytest.mark.parametrize("export", ROUTES.get(BACKEND, []))
-@pytest.mark.parametrize("function", [tagger, scanned_cell, crf, traps_for_onnx])
+@pytest.mark.parametrize("function", [tagger, scanned_cell, crf, traps_for_onnx, quotients])
 def test_export_keeps_batch_and_time_unknown(function, export, tmp_path):
     graph = Written(function, *next(batches(function)))
     run = export(called(graph), tmp_path)

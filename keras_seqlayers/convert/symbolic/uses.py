@@ -31,9 +31,8 @@ def find_limits(order: list[Value], known: Mapping[Value, Interval]) -> dict[Val
         found += _passed_back(value, limits[value], known) if value in limits else ()
         for arg, limit in found:
             old = limits.get(arg, Limit())
-            limits[arg] = Limit(
-                min(old.magnitude, limit.magnitude), old.is_length | limit.is_length
-            )
+            magnitude = min(old.magnitude, limit.magnitude)
+            limits[arg] = Limit(magnitude, old.is_length or limit.is_length)
     return {value: limit.magnitude for value, limit in limits.items()}
 
 

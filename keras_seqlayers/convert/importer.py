@@ -1,6 +1,5 @@
 """`import_tf_graph`: the stages of an import, in order."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -104,11 +103,8 @@ def convert_graph(
             model = WholeBatchModel(*tensors, name="imported", rows_first=rows_first)
 
     if rounded:
-        warnings.warn(
-            f"The graph computes in float64, from {rounded[0]!r} on. Keras keeps only single "
-            "precision there, so the model agrees with TensorFlow as a float32 one would.",
-            stacklevel=3,
-        )
+        description = "Computes in single precision, where the graph has float64"
+        changes += (Change("precision", description, tuple(rounded)),)
     ends = _describe(graph, graph.inputs + graph.outputs, inputs + outputs, moves)
     report = ImportReport(
         ends[: len(inputs)],

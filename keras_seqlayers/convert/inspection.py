@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_seqlayers.convert.errors import OptionsNeededError, naming
+from keras_seqlayers.convert.errors import OptionsNeededError, naming, reporting_faults
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 from keras_seqlayers.convert.graph.shapes import infer_shapes
 from keras_seqlayers.convert.graph.tracing import CARRIERS, LSTM_OPS, arguments
@@ -36,7 +36,7 @@ class Inspection:
 def inspect_model(path: str, options: dict[str, Any]) -> Inspection:
     """Tries to load the model, following the advice of each error until none is left."""
     found = Inspection(options=dict(options))
-    with naming(path):
+    with naming(path), reporting_faults("reading the file"):
         for _ in range(_MAX_ROUNDS):
             graph, error = _attempt(path, found)
             if error is None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from keras_seqlayers.convert.errors import naming
+from keras_seqlayers.convert.errors import naming, reporting_faults
 from keras_seqlayers.convert.graph.nodes import Graph
 
 if TYPE_CHECKING:
@@ -35,5 +35,5 @@ def load_prepared(source: Any, tags: Any = None, **options: Any) -> "Prepared":
     from keras_seqlayers.convert.prepare.pipeline import Options, prepare
     from keras_seqlayers.convert.readers.source import read_source
 
-    with naming(source), read_source(source, tags) as opened:
+    with naming(source), reporting_faults("reading the file"), read_source(source, tags) as opened:
         return prepare(opened, Options(**options))

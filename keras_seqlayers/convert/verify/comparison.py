@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_seqlayers.convert.errors import GraphImportError
+from keras_seqlayers.convert.errors import GraphImportError, reporting_faults
 from keras_seqlayers.convert.graph.nodes import Graph
 from keras_seqlayers.convert.importer import convert_graph
 from keras_seqlayers.convert.prepare.pipeline import Prepared
@@ -21,6 +21,7 @@ from keras_seqlayers.convert.verify.reference import Reference, RejectedInputErr
 _SIZES = ((3, 12, 8), (5, 7, 6))
 
 
+@reporting_faults("checking the model")
 def compare(
     model: keras.Model, prepared: Prepared, data: Any, tolerance: float, batch_first: bool
 ) -> dict[str, float]:

@@ -127,8 +127,8 @@ def test_a_length_times_a_fraction_is_not_floored_in_single_precision():
 
 def test_a_network_in_float64_runs_in_single_precision_and_says_so():
     graph = Written(lambda x: tf.nn.softmax(dense64(dense64(x / 3) + x)), X.astype("float64"))
-    with pytest.warns(UserWarning, match="computes in float64"):
-        model = graph.imported()
+    model = graph.imported()
+    assert [change.kind for change in model.import_report.changes] == ["precision"]
     assert_equal(model.predict_on_batch(graph.arrays[0]), graph.expected())
 
 

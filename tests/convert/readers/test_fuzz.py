@@ -13,7 +13,7 @@ from keras_seqlayers import GraphImportError
 from keras_seqlayers.convert.prepare.load import load_graph
 from tests.convert.files.helpers import ADDER, TF1, Nested, frozen_network, memmapped, normal, v1
 
-pytestmark = [pytest.mark.one_backend, pytest.mark.usefixtures("faults_allowed")]
+pytestmark = pytest.mark.one_backend
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 60))
 CONSTANTS = {"training": {"is_training": False}, "wrapped_cell": {"keep": 0.5}}
 OPS = [

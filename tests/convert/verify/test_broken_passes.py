@@ -31,7 +31,7 @@ NO_REWRITES = {
     *("batch_norm.find_momenta", "effects.find_effects", "outputs.guess_outputs"),
     *("variables.frozen_scalars", "variables.mark_frozen_variables", "boundary.as_shape"),
     *("boundary.find_tensors", "boundary.flags_on_by_default", "boundary.has_default"),
-    *("boundary.list_cuts", "dropout.value_without_dropout"),
+    *("boundary.list_cuts", "dropout.value_without_dropout", "ranks.find_scalars"),
 }
 BREAKS = {}
 

@@ -15,6 +15,7 @@ from keras_seqlayers.convert.graph.tracing import (
     Constants,
     both_ways,
     from_data,
+    is_write,
 )
 
 # The ops that hand a value on, in another shape or precision at most.
@@ -37,8 +38,13 @@ class Average(NamedTuple):
 
 def assignments(graph: Graph) -> Iterator[tuple[Node, Node]]:
     """Each assignment to a whole variable, with that variable, which may have been frozen."""
+    return (pair for pair in updates(graph) if pair[0].op.removesuffix("VariableOp") in _SIGNS)
+
+
+def updates(graph: Graph) -> Iterator[tuple[Node, Node]]:
+    """The same, with the writes to a part of a variable. An optimiser's steps are left out."""
     for write in graph.nodes.values():
-        if write.op.removesuffix("VariableOp") in _SIGNS:
+        if is_write(write) and "Apply" not in write.op and len(write.inputs) > 1:
             variable = graph.producer(write.inputs[0], CARRIERS)
             if variable.op in (*VARIABLE_OPS, "Const"):
                 yield write, variable
@@ -53,10 +59,10 @@ def find_averages(graph: Graph) -> list[Average]:
     sides = [Constants(graph, branch=1), Constants(graph, branch=0)]
     plain, by_helper = [], defaultdict(list)
     for write, variable in writes:
-        updates = [_Update(constants, data, needed, write, variable) for constants in sides]
-        if helper := updates[0].helper():
-            by_helper[helper].append(updates[0])
-        elif average := updates[0].average() or updates[1].average():
+        on, off = (_Update(constants, data, needed, write, variable) for constants in sides)
+        if helper := on.helper():
+            by_helper[helper].append(on)
+        elif average := on.average() or off.average():
             plain.append(average)
     # With `zero_debias`, a helper does the averaging, and the real average is derived from it.
     debiased = [

@@ -20,6 +20,7 @@ _ARITHMETIC = (
     *(*_DEVIATIONS, *ADD_OPS, *DIVIDE_OPS, *SELECT_OPS, "Merge", "BiasAdd", "DivNoNan"),
     *("Sqrt", "Rsqrt", "Reciprocal", "Inv", "Neg", "Maximum", "Minimum", "Tile", "BroadcastTo"),
 )
+_JOINS = ("AddN", "Pack", "Concat", "ConcatV2")  # as of the statistics of several towers
 _MOST_OPS = 12  # from a statistic to where it meets its subject again
 
 
@@ -63,7 +64,7 @@ class Moments:
         )
         return list(filter(self.normalises, found))
 
-    def summarised(self, value: Ref) -> set[Ref]:
+    def summarised(self, value: Ref, towers: bool = True) -> set[Ref]:
         """The subjects that a value is a summary of. Empty if it needs more, as a gradient."""
         found: set[Ref] = set()
         pending = [value.node]
@@ -73,6 +74,13 @@ class Moments:
                 found |= self._sources(node.inputs[0])
                 if is_needed or self._is_fused(node):
                     continue
+            elif node.op in _JOINS and towers and not is_needed:
+                # Each apart, since the other towers compute what these outputs do not need.
+                parts = [self.summarised(ref, towers=False) for ref in self._operands(node)]
+                if not any(parts):
+                    return set()
+                found.update(*parts)
+                continue
             elif node.op not in _ARITHMETIC:
                 if is_needed:
                     continue

@@ -15,7 +15,13 @@ from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, const_node
 from keras_seqlayers.convert.graph.shapes import infer_shapes
 from keras_seqlayers.convert.graph.tensors import numpy_dtype
 from keras_seqlayers.convert.graph.tracing import FUSED_NORM_OPS
-from keras_seqlayers.convert.prepare.averages import VIEWS, Average, assignments, find_averages
+from keras_seqlayers.convert.prepare.averages import (
+    VIEWS,
+    Average,
+    assignments,
+    find_averages,
+    updates,
+)
 from keras_seqlayers.convert.prepare.moments import Moments
 from keras_seqlayers.convert.readers.variables import StoredVariables
 
@@ -24,7 +30,7 @@ def use_moving_statistics(
     graph: Graph, stored: StoredVariables, given: Collection[str], ledger: Ledger
 ) -> None:
     """`given` names the nodes whose values come from the user, and not from the file."""
-    if not any(assignments(graph)):
+    if not any(updates(graph)):
         return
     moments, history = Moments(graph), _History(graph, stored, given)
     kept: dict[Ref, list[Average]] = defaultdict(list)
@@ -167,8 +173,8 @@ def _refuse_unexplained(
     by_subject = {subject: ref.node for ref in left for subject in moments.subjects(ref)}
     for subject in sorted(by_subject.keys() & replaced):
         raise _refusal(by_subject[subject], "only some of its statistics have an updated average")
-    for write, variable in assignments(moments.graph):
-        subjects = set() if write.name in explained else moments.summarised(write.inputs[1])
+    for write, variable in updates(moments.graph):
+        subjects = set() if write.name in explained else moments.summarised(write.inputs[-1])
         for subject in sorted(subjects & by_subject.keys()):
             if history.was_updated(variable):
                 raise _refusal(

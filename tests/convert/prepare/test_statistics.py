@@ -143,3 +143,28 @@ def test_averages_that_only_watch_a_layer_normalisation_or_a_gradient_change_not
         model = import_tf_graph(save_checkpoint(opened, tmp_path), outputs=["y"])
         assert_close(model.predict_on_batch(X), opened.run(y, {x: X}))
     assert model.import_report.changes == ()
+
+
+INDIRECT_UPDATES = {
+    "summed towers": lambda v, own, other: v.assign(v * 0.5 + tf.add_n([own, other]) * 0.25),
+    "stacked towers": lambda v, own, other: v.assign(
+        v * 0.5 + tf.reduce_mean(tf.stack([own, other]), 0) * 0.5
+    ),
+    "slice": lambda v, own, _: v[0].assign(v[0] * 0.5 + own * 0.5),
+    "scatter": lambda v, own, _: v1.scatter_sub(v, 0, (v[0] - own) * 0.5),
+}
+
+
+@pytest.mark.parametrize("resource", [False, True])
+@pytest.mark.parametrize("update", INDIRECT_UPDATES)
+def test_average_over_towers_or_in_a_slice_is_refused(tmp_path, update, resource):
+    with session() as opened:
+        x = features()
+        own, other = tf.nn.moments(x, [0, 1]), tf.nn.moments(tf.tanh(x), [0, 1])
+        tf.identity(tf.nn.batch_normalization(x, *own, None, None, 0.1), "y")
+        kept = [v1.Variable(tf.zeros([3, 2]), False, use_resource=resource) for _ in own]
+        updates = list(map(INDIRECT_UPDATES[update], kept, own, other))
+        opened.run(v1.global_variables_initializer())
+        opened.run(updates, {x: X})
+        with pytest.raises(GraphImportError, match="keeps track of the same tensor"):
+            import_tf_graph(save_checkpoint(opened, tmp_path), outputs=["y"])

@@ -28,6 +28,12 @@ from keras_seqlayers.convert.graph.tensors import numpy_dtype
 from keras_seqlayers.convert.graph.tracing import CALL_OPS, CARRIERS, CHECKS, VARIABLE_OPS
 
 _UNSET_PORTS = (0, 2, 3, 4, 5)  # of a BlockLSTM, past `seq_len_max`
+_HANDLE_READS = {  # and the op that does the same with a value
+    "ReadVariableOp": "Identity",
+    "ResourceGather": "GatherV2",
+    "ResourceGatherNd": "GatherNd",
+    "VariableShape": "Shape",
+}
 
 
 class FileGraph:
@@ -193,6 +199,13 @@ class FileGraph:
 
 def _read_frozen_handles(scope: Graph) -> None:
     """Some freezing tools swap a variable for its value, and leave the op that read it."""
-    for node in scope.nodes.values():
-        if node.op == "ReadVariableOp" and scope.dtype(node.inputs[0]) != "resource":
-            node.op, node.attrs = "Identity", {"T": node.dtypes[0]}
+    for node in list(scope.nodes.values()):
+        if node.op not in _HANDLE_READS or (dtype := scope.dtype(node.inputs[0])) == "resource":
+            continue
+        node.op = _HANDLE_READS[node.op]
+        node.attrs |= {"T": dtype, "Tparams": dtype, "Taxis": "int32"}  # each op takes its own
+        if node.op == "GatherV2":
+            axis = const_node(f"{node.name}:axis", np.array(node.attrs["batch_dims"], "int32"))
+            # An Identity, since a control edge from a Switch would not say which branch is meant.
+            pivot = identity_node(f"{node.name}:pivot", node.inputs[1], node.attrs["Tindices"])
+            node.inputs.append(scope.add(replace(axis, controls=[scope.add(pivot).node])))

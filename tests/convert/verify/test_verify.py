@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from keras_seqlayers import GraphImportError, import_tf_graph, verify_import
 from keras_seqlayers.convert import importer
@@ -217,3 +218,27 @@ def test_tf32_is_off_just_while_the_model_is_checked(monkeypatch):
     monkeypatch.setattr(keras.Model, "predict", spy)
     verify_import(model, ADDER, data=[[[1, 2]], [2]])
     assert (seen, multiplies_in_tf32()) == ([False], True)
+
+
+@one_backend
+def test_lookups_in_a_function_that_tensorflow_2_froze_are_checked():
+    table = tf.Variable(normal(9, 2))
+
+    @tf.function
+    def look_up(ids):
+        return tf.gather(table, ids) + tf.gather_nd(table, ids[:, None])
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None, 2])])
+    def run(x):
+        h = tf.zeros_like(x[:, 0])
+        for step in tf.range(tf.shape(x)[1]):
+            h = tf.tanh(h + look_up(tf.argmax(x[:, step], 1)))
+        return h
+
+    frozen = convert_variables_to_constants_v2(
+        run.get_concrete_function(), lower_control_flow=False
+    )
+    source, outputs = frozen.graph.as_graph_def(), [frozen.outputs[0].name]
+    model = import_tf_graph(source, outputs=outputs)
+    np.testing.assert_allclose(model.predict_on_batch(X), run(X), atol=1e-5)
+    verify_import(model, source, outputs=outputs)

@@ -69,6 +69,7 @@ def expose_state(graph: Graph, stored: StoredVariables, ledger: Ledger) -> None:
     writes = _side_updates(graph, stored) | _writes(
         graph, graph.upstream(graph.outputs, controls=True)
     )
+    every_write = [Ref(write.name) for found in writes.values() for write in found]
     state: dict[str, Ref] = {}
     while pending := [
         node
@@ -76,7 +77,9 @@ def expose_state(graph: Graph, stored: StoredVariables, ledger: Ledger) -> None:
         if node.name in writes and node.name not in state
     ]:
         for variable in pending:
-            state[variable.name] = _thread(graph, variable, writes[variable.name])
+            # A gradient may read the variable too, but it never runs.
+            live = graph.upstream([*graph.outputs, *every_write], controls=True)
+            state[variable.name] = _thread(graph, variable, writes[variable.name], live)
     read = graph.upstream([*graph.outputs, *state.values()])
     given = {graph.origin(ref) for ref in graph.outputs}
     for name in [name for name in graph.nodes if name in state]:
@@ -147,8 +150,8 @@ def _side_updates(graph: Graph, stored: StoredVariables) -> dict[str, list[Node]
     return found
 
 
-def _thread(graph: Graph, variable: Node, writes: list[Node]) -> Ref:
-    """Passes values from each write to the reads that follow it. Returns the last value."""
+def _thread(graph: Graph, variable: Node, writes: list[Node], live: list[Node]) -> Ref:
+    """Passes values from each write to the `live` reads that follow it. Returns the last value."""
     followers = graph.consumers()
     for node in graph.nodes.values():
         for name in node.controls:
@@ -156,7 +159,7 @@ def _thread(graph: Graph, variable: Node, writes: list[Node]) -> Ref:
     handle, dtype = Ref(variable.name), variable.attrs["dtype"]
     uses = [
         (node, index, ref)
-        for node in graph.nodes.values()
+        for node in live
         for index, ref in enumerate(node.inputs)
         if graph.origin(ref, CARRIERS) == handle and (index or node.op not in _ASSIGNMENTS)
     ]

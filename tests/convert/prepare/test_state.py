@@ -128,3 +128,17 @@ def test_moving_average_of_an_activation_is_no_state(tmp_path):
         opened.run(v1.global_variables_initializer())
         graph = load_graph(save_checkpoint(opened, tmp_path), outputs=["y"])
     assert ends(graph) == [["x:0"], ["y:0"]]
+
+
+def test_gradient_that_reads_the_state_does_not_matter(tmp_path):
+    with session() as opened:
+        kernel, u = variable("kernel", 2, 2), variable("u", 1, 2, trainable=False)
+        x, new = features(), tf.nn.l2_normalize(u @ kernel)  # a step of spectral normalisation
+        with tf.control_dependencies([u.assign(new)]):
+            y = tf.identity(x * new, "y")
+        v1.train.GradientDescentOptimizer(0.1).minimize(y)
+        opened.run(v1.global_variables_initializer())
+        model = import_tf_graph(save_checkpoint(opened, tmp_path), outputs=["y"])
+        graph, start = load_graph(tmp_path, outputs=["y"]), opened.run(u)
+        assert_close(predict(graph, X, start), [opened.run(y, {"x:0": X}), opened.run(u)])
+    verify_import(model, tmp_path, outputs=["y"])

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from keras_seqlayers.convert.graph.ledger import Carry, Ledger, Skip
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
-from keras_seqlayers.convert.graph.tracing import CARRIERS, CHECKS, is_write
+from keras_seqlayers.convert.graph.tracing import CARRIERS, CHECKS, arguments, is_write
 
 
 def find_effects(graph: Graph) -> list[tuple[Graph, Node]]:
@@ -21,8 +21,21 @@ def find_effects(graph: Graph) -> list[tuple[Graph, Node]]:
     ]
 
 
-def list_left_out(effects: Iterable[tuple[Graph, Node]], ledger: Ledger) -> None:
+def list_left_out(graph: Graph, effects: Iterable[tuple[Graph, Node]], ledger: Ledger) -> None:
     """Call it once the branches that are off are gone, and the state is known."""
+    callers = {
+        (id(function), inner.node): (scope, outer)
+        for scope in graph.scopes()
+        for node in scope.nodes.values()
+        for function, given in arguments(node)
+        for inner, outer in given.items()
+    }
+
+    def variable(scope: Graph, ref: Ref) -> str:
+        """Within a loop or a cond it is an argument, whose name says nothing."""
+        name = scope.origin(ref, CARRIERS).node
+        return variable(*callers[id(scope), name]) if (id(scope), name) in callers else name
+
     carried = {write for edit in ledger.edits if isinstance(edit, Carry) for write in edit.writes}
     for scope, node in effects:
         address = scope.in_file(Ref(node.name))
@@ -32,7 +45,7 @@ def list_left_out(effects: Iterable[tuple[Graph, Node]], ledger: Ledger) -> None
             ledger.note(
                 "update",
                 "Leaves out an update of this variable, which the graph makes at every run",
-                [scope.origin(node.inputs[0], CARRIERS).node],
+                [variable(scope, node.inputs[0])],
                 Skip(address),
             )
         else:

@@ -76,7 +76,7 @@ def prepare(source: Source, options: Options) -> Prepared:
     except GraphImportError:
         _refuse_scalars(graph)  # the trouble may lie in a branch that a training flag turns off
         raise
-    effects.list_left_out(side_effects, ledger)
+    effects.list_left_out(graph, side_effects, ledger)
     state, graph.inputs = graph.inputs, listed or []
     refusals.refuse_oversized(graph, state)
     controls.drop_controls(graph)

@@ -142,3 +142,14 @@ def test_gradient_that_reads_the_state_does_not_matter(tmp_path):
         graph, start = load_graph(tmp_path, outputs=["y"]), opened.run(u)
         assert_close(predict(graph, X, start), [opened.run(y, {"x:0": X}), opened.run(u)])
     verify_import(model, tmp_path, outputs=["y"])
+
+
+def test_update_within_a_cond_is_listed_under_its_variable(tmp_path):
+    with session(control_flow_v2=True) as opened:
+        total, x = variable("total", 2, resource=True, trainable=False), features()
+        update = tf.cond(tf.shape(x)[0] > 1, lambda: total.assign_add(x[0, 0]), lambda: x[0, 0])
+        with tf.control_dependencies([update]):
+            tf.tanh(x, "y")
+        opened.run(total.initializer)
+        model = import_tf_graph(save_checkpoint(opened, tmp_path), outputs=["y"])
+    assert [(c.kind, c.nodes) for c in model.import_report.changes] == [("update", ("total",))]

@@ -1,6 +1,6 @@
 """Where to cut a graph so as to leave out a node, a loop or a cond."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 
@@ -17,8 +17,11 @@ def advice(graph: Graph, node: Node) -> str:
     return f". To leave it out, pass {' or '.join(cuts)}" if cuts else ""
 
 
-def advice_behind(graph: Graph, cuts: Collection[Ref], lost: Collection[Ref]) -> str:
-    """A sentence with the arguments that start the graph at `cuts`, without the `lost` outputs."""
+def advice_behind(graph: Graph, cuts: Mapping[Ref, object], lost: Collection[Ref]) -> str:
+    """A sentence with the arguments that start the graph at `cuts`, without the `lost` outputs.
+
+    `cuts` gives each tensor's value, since several may be one and the same.
+    """
     kept = [ref for ref in graph.outputs if ref not in lost]
     if not kept:
         return ". Name an earlier tensor in `outputs=`, and compute the rest in NumPy"
@@ -26,7 +29,19 @@ def advice_behind(graph: Graph, cuts: Collection[Ref], lost: Collection[Ref]) ->
     def onward(ref: Ref) -> list[Ref] | None:
         return None if ref in cuts or ref in graph.inputs else graph.nodes[ref.node].inputs
 
-    reached = _search(kept, onward)
+    def repeats(ref: Ref) -> bool:
+        """Whether a cut only hands on another, as a transpose that moves no axis does."""
+        value = cuts.get(ref)
+        while value is not None and graph.nodes[ref.node].op in ("Identity", "Transpose"):
+            ref = graph.nodes[ref.node].inputs[0]
+            if cuts.get(ref) is not value:
+                break
+            if ref in found:
+                return True
+        return False
+
+    found = _search(kept, onward)
+    reached = [ref for ref in found if not repeats(ref)]
     inputs = [ref for ref in graph.inputs if ref in reached] + reached
     outputs = f" and `outputs={_names(graph, kept)}`" if lost else ""
     return f". Compute that part in NumPy, and pass `inputs={_names(graph, inputs)}`{outputs}"

@@ -122,7 +122,7 @@ class _Interpreter:
             if isinstance(x, Value) and x.rank and not x.scopes
         }
         found = Precision(outputs, set(cuttable.values()))
-        behind = {ref for ref, x in cuttable.items() if x in found.cuts}
+        behind = {ref: x for ref, x in cuttable.items() if x in found.cuts}
         lost = [ref for ref in graph.outputs if self.tensors[ref] in found.lost]
         advice = cuts.advice_behind(graph, behind, lost) if found.faults else ""
         for value, reason in found.faults.items():

@@ -136,3 +136,14 @@ def test_a_network_in_float64_runs_in_single_precision_and_says_so():
 def test_a_network_in_float64_is_refused_its_differences():
     with pytest.raises(ksl.GraphImportError, match=r"'sub' \(Sub\).*inputs=\['sub:0'\]"):
         Written(lambda x: dense64(x - 1.7e9), X.astype("float64")).imported()
+
+
+@pytest.mark.one_backend
+def test_the_cut_names_a_tensor_once():
+    def function(x):
+        shifted = x - 1.7e9
+        same = tf.raw_ops.Transpose(x=shifted, perm=[0, 1, 2])
+        return tf.reshape(dense64(tf.reshape(same, [-1, 4])), tf.shape(shifted))
+
+    with pytest.raises(ksl.GraphImportError, match=r"inputs=\['sub:0'\]"):
+        Written(function, X.astype("float64")).imported()

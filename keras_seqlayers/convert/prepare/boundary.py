@@ -110,7 +110,10 @@ def cut_at_feeds(graph: Graph) -> None:
     """What iterators and queues deliver becomes an input; a default stays a default."""
     feeds = [node for node in graph.nodes.values() if node.op.startswith(FEED_OPS)]
     refs = [Ref(node.name, port) for node in feeds for port in range(len(node.dtypes))]
-    cut(graph, {ref: recorded_shape(graph, ref) for ref in refs if graph.dtype(ref) != "variant"})
+    refs = [ref for ref in refs if graph.dtype(ref) != "variant"]
+    gates = [_gate(graph, graph.nodes[ref.node]) for ref in refs]
+    inputs = cut(graph, {ref: recorded_shape(graph, ref) for ref in refs})
+    _keep_in_branches(graph, {ref: gate for ref, gate in zip(inputs, gates, strict=True) if gate})
     for name, node in graph.nodes.items():
         if node.op == "PlaceholderWithDefault":
             graph.nodes[name] = _default(graph, node)
@@ -127,6 +130,26 @@ def list_cuts(graph: Graph, ledger: Ledger) -> None:
         if not (is_state or (node and node.op.startswith("Placeholder"))):
             description = "Takes this tensor as an input, and leaves out what comes before it"
             ledger.note("cut", description, [graph.label(ref)])
+
+
+def _gate(graph: Graph, feed: Node) -> Ref | None:
+    """The side of a Switch by which an iterator or a queue enters the cond that reads it."""
+    handle = graph.origin(feed.inputs[0]) if feed.inputs else None
+    if handle is None or (switch := graph.nodes[handle.node]).op != "Switch":
+        return None
+    return None if graph.producer(switch.inputs[1]).op == "LoopCond" else handle
+
+
+def _keep_in_branches(graph: Graph, gates: Mapping[Ref, Ref]) -> None:
+    """An input lies in no cond, so what reads it would outlive a branch that is turned off."""
+    switches = {}
+    for ref, gate in gates.items():
+        dtype, flag = graph.dtype(ref), graph.nodes[gate.node].inputs[1]
+        switches[ref] = Node(f"{ref.node}/Switch", "Switch", [ref, flag], {"T": dtype}, [dtype] * 2)
+    moved = {ref: Ref(graph.add(switches[ref]).node, gate.port) for ref, gate in gates.items()}
+    graph.rewire(moved)
+    for ref, switch in switches.items():
+        switch.inputs[0] = ref
 
 
 def _default(graph: Graph, node: Node) -> Node:

@@ -271,3 +271,16 @@ def test_parsed_examples_are_cut_with_their_shape():
         graph = load_graph(opened.graph_def, **caught.value.options)
     assert (ends(graph), shapes(graph)) == ([[x.name], ["y:0"]], [(None, 5, 2)])
     np.testing.assert_allclose(predict(graph, X), X * normal(2))
+
+
+@pytest.mark.parametrize(("v2", "is_training"), [(False, False), (False, True), (True, False)])
+def test_flag_chooses_between_an_iterator_and_a_placeholder(v2, is_training):
+    with session(v2) as opened:
+        x, flag = features(), v1.placeholder(tf.bool, (), "is_training")
+        batches = v1.data.make_one_shot_iterator(v1.data.Dataset.from_tensors(X))
+        y = tf.tanh(tf.cond(flag, batches.get_next, lambda: x), "y")
+        expected, source = opened.run(y, {x: X, flag: is_training}), opened.graph_def
+    options = {"outputs": ["y"], "constants": {"is_training": is_training}}
+    model = import_tf_graph(source, **options)
+    assert_close(model.predict_on_batch(X), expected)
+    verify_import(model, source, **options)

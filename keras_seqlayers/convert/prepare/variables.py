@@ -190,7 +190,8 @@ def _thread(graph: Graph, variable: Node, writes: list[Node], live: list[Node]) 
 def _unclear(variable: Node, node: Node, problem: str) -> GraphImportError:
     return GraphImportError(
         f"Variable {variable.name!r} holds state, and {node.name!r} ({node.op}) {problem}. "
-        "Name the tensor that reads it in `inputs` to feed the state yourself."
+        "Name the tensor that reads it in `inputs` to feed the state yourself. If only training "
+        "needs it, as a moving average or a counter, save a graph built for inference."
     )
 
 

@@ -84,5 +84,8 @@ def _cases(
         if not found:
             which = "the given data"
             if data is None:
-                which = "every generated input, so pass real ones as `data` (--data). It says"
+                which = (
+                    "every generated input, so pass real ones as `data` (--data) or, if it cannot "
+                    "run this file at all, skip the check (--no-verify). It says"
+                )
             raise GraphImportError(f"TensorFlow itself fails on {which}: {problems[0]}")

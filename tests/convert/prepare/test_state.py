@@ -116,7 +116,7 @@ def test_other_writes_are_refused_rather_than_dropped(tmp_path, write, v2):
         with tf.control_dependencies(tf.nest.flatten(write(state, x))):
             tf.identity(x + state, "y")
         opened.run(state.initializer)
-        with pytest.raises(GraphImportError, match="'state' holds state"):
+        with pytest.raises(GraphImportError, match=r"'state' holds state.*built for inference"):
             load_graph(save_checkpoint(opened, tmp_path), outputs=["y"])
 
 

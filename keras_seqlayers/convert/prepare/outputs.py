@@ -12,6 +12,7 @@ from keras_seqlayers.convert.graph.tracing import (
     SHAPE_OPS,
     VARIABLE_OPS,
     downstream,
+    is_write,
 )
 
 _WEIGHTED_OPS = ("MatMul", "BatchMatMul", "Conv", "Einsum", *RECURRENT_OPS)
@@ -71,6 +72,7 @@ class _Search:
         )
         self.forward -= losses
         ends = [n for n in self._ends() if n.op != "Exit" or self.consumers[n.name]][:_MOST_ENDS]
+        ends = [node for node in ends if not self._only_updates(node)] or ends
         weights = {node.name: self._sources(node)[0] for node in ends}
         deepest = [n for n in ends if not any(weights[n.name] < w for w in weights.values())]
         loose = [node for node in deepest if not self.consumers[node.name]]
@@ -100,6 +102,10 @@ class _Search:
             if node.dtypes and node.op != "Placeholder"
             if not any(consumer.name in self.reached for consumer in self.consumers[node.name])
         ]
+
+    def _only_updates(self, node: Node) -> bool:
+        """Whether a value only goes into variables, as the step of a moving average does."""
+        return bool(users := self.consumers[node.name]) and all(map(is_write, users))
 
     def _sources(self, node: Node) -> tuple[set[str], set[str]]:
         """The variables and the data that a node is computed from."""

@@ -168,3 +168,15 @@ def test_average_over_towers_or_in_a_slice_is_refused(tmp_path, update, resource
         opened.run(updates, {x: X})
         with pytest.raises(GraphImportError, match="keeps track of the same tensor"):
             import_tf_graph(save_checkpoint(opened, tmp_path), outputs=["y"])
+
+
+def test_step_of_an_average_is_not_guessed_to_be_an_output(tmp_path):
+    with session() as opened:
+        _, updates = centred(v1.zeros_initializer())
+        y = opened.graph.get_tensor_by_name("y:0")
+        logits = tf.matmul(y, v1.get_variable("kernel", [2, 3]), name="logits")
+        tf.nn.sparse_softmax_cross_entropy_with_logits(v1.placeholder(tf.int32, [3, 5]), logits)
+        opened.run(v1.global_variables_initializer())
+        opened.run(updates, {"x:0": X})
+        report = import_tf_graph(save_checkpoint(opened, tmp_path)).import_report
+    assert [tensor.name for tensor in report.outputs] == ["logits:0"]

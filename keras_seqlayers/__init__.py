@@ -9,6 +9,7 @@ from keras_seqlayers.layers.last_time_step import LastTimeStep
 from keras_seqlayers.layers.mask_zero import MaskZero
 from keras_seqlayers.layers.time_distributed import TimeDistributedFF
 from keras_seqlayers.lstm import use_accelerators
+from keras_seqlayers.padding.errors import PaddingError
 
 __all__ = [
     "Bidirectional",
@@ -16,6 +17,7 @@ __all__ = [
     "GraphImportError",
     "LastTimeStep",
     "MaskZero",
+    "PaddingError",
     "TimeDistributedFF",
     "import_tf_graph",
     "use_accelerators",

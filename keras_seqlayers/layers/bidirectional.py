@@ -3,30 +3,19 @@
 from typing import Any
 
 import keras
-from keras import ops, tree
+from keras import tree
 from keras.layers import Layer
 
-from keras_seqlayers.layers.container import Container, serialize_inner, symbolic_like
-from keras_seqlayers.layers.inner_call import Padding
-from keras_seqlayers.layers.inner_layer import all_layers, check_layer, input_format
-from keras_seqlayers.layers.masks import (
-    attach_mask,
-    check_mask,
-    mask_of,
-    masks_for,
-    sizes_agree,
-    with_mask,
-)
-from keras_seqlayers.layers.padding_scope import count_sequences, run_layer
-from keras_seqlayers.layers.saved_format import register
-from keras_seqlayers.layers.time_axis import AXES, Shape, Tensor, mask_format
+from keras_seqlayers.layers.wrapper import Container, check_layer, serialize_inner, symbolic_like
+from keras_seqlayers.padding import internals
+from keras_seqlayers.padding.masks import check_mask
+from keras_seqlayers.padding.rules.recurrent import MERGES, both_directions, join
+from keras_seqlayers.padding.steps import Site, Step
+from keras_seqlayers.padding.stock import input_format
+from keras_seqlayers.saved_format import register
+from keras_seqlayers.types import Shape, Tensor
 
-_MERGES = {
-    "sum": ops.add,
-    "mul": ops.multiply,
-    "ave": lambda forward, backward: (forward + backward) / 2,
-}
-_MERGE_MODES = ("concat", *_MERGES, None)
+_MERGE_MODES = ("concat", *MERGES, None)
 _SHARED_OPTIONS = ("return_sequences", "return_state", "return_gates", "stateful")
 
 
@@ -107,18 +96,15 @@ class Bidirectional(Container):
         training: bool | None = None,
         sequences_mask: Tensor = None,  # Keras's name for the mask beside other tensor arguments
     ) -> Any:
-        mask = sequences_mask if mask is None else mask
-        check_mask(mask, sequences.shape, self.data_format)
-        (mask,) = masks_for(sequences, mask)
-        size = count_sequences(sequences, mask, self.data_format)
-        sequences = with_mask(sequences, mask)
-        forward, backward = (
-            run_layer(layer, sequences, kwargs, Padding(self.data_format, size, latest_mask=mask))
-            for layer, kwargs in self._arguments(initial_state, sequence_length, training)
-        )
-        return self._join(forward, backward)
+        self._arguments(initial_state, sequence_length)
+        given = {"initial_state": initial_state, "sequence_length": sequence_length}
+        kwargs = {key: value for key, value in given.items() if value is not None}
+        return self.run(sequences, sequences_mask if mask is None else mask, training, kwargs)
 
-    def _arguments(self, state: Any, lengths: Any, training: Any) -> list[tuple[Layer, Any]]:
+    def follow_time(self, site: Site) -> Step:
+        return both_directions(site)
+
+    def _arguments(self, state: Any, lengths: Any) -> list[tuple[Layer, Any]]:
         """Each layer, with its keyword arguments."""
         if state is not None and (not isinstance(state, list | tuple) or len(state) % 2):
             raise ValueError(
@@ -139,39 +125,9 @@ class Bidirectional(Container):
             given = {
                 "initial_state": list(state[part]) if state else None,
                 "sequence_length": lengths,
-                "training": training,
             }
             pairs.append((layer, {key: value for key, value in given.items() if value is not None}))
         return pairs
-
-    def _join(self, forward: Any, backward: Any) -> Any:
-        states: tuple[Tensor, ...] = ()
-        if self.return_state:
-            states = (*forward[1:], *backward[1:])
-            forward, backward = forward[0], backward[0]
-        mask = None
-        if self.return_sequences:
-            first = tree.flatten(forward)[0]
-            mask = None if isinstance(first, keras.KerasTensor) else mask_of(first)
-            time_axis = AXES[self.data_format][1]
-            backward = tree.map_structure(lambda y: ops.flip(y, time_axis), backward)
-        if self.merge_mode is None:
-            return (forward, tree.map_structure(lambda y: attach_mask(y, mask), backward), *states)
-        merged = tree.map_structure(
-            lambda *pair: attach_mask(self._merge(*pair), mask), forward, backward
-        )
-        return (merged, *states) if self.return_state else merged
-
-    def _merge(self, forward: Tensor, backward: Tensor) -> Tensor:
-        if self.merge_mode == "concat":
-            axis = 1 if self.data_format == "channels_first" else -1
-            return ops.concatenate([forward, backward], axis)
-        if not sizes_agree(tuple(forward.shape), tuple(backward.shape)):
-            raise ValueError(
-                f"`merge_mode={self.merge_mode!r}` needs outputs of one shape from both layers. "
-                f"Received: shapes {tuple(forward.shape)} and {tuple(backward.shape)}"
-            )
-        return _MERGES[str(self.merge_mode)](forward, backward)
 
     def compute_output_spec(
         self,
@@ -185,21 +141,9 @@ class Bidirectional(Container):
         check_mask(mask, sequences.shape, self.data_format)
         forward, backward = (
             layer.compute_output_spec(sequences, **kwargs)
-            for layer, kwargs in self._arguments(initial_state, sequence_length, None)
+            for layer, kwargs in self._arguments(initial_state, sequence_length)
         )
-        return symbolic_like(self._join(forward, backward))
-
-    def compute_mask(self, sequences: Tensor, mask: Tensor = None) -> Any:
-        if mask is None or not self.return_sequences:
-            return None
-        mask = ops.cast(mask, "bool")
-        if self.go_backwards:
-            mask = ops.flip(mask, AXES[mask_format(self.data_format)][1])
-        shapes = self.forward_layer.compute_output_shape(sequences.shape)
-        output, *states = shapes if self.return_state else (shapes,)
-        masks = [tree.map_shape_structure(lambda _: mask, output)]
-        masks = masks * (2 if self.merge_mode is None else 1) + [None] * (2 * len(states))
-        return masks if len(masks) > 1 else masks[0]
+        return symbolic_like(join(self, forward, backward))
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -251,6 +195,6 @@ def _check_pair(forward: Layer, backward: Layer) -> None:
 def _copy(layer: Layer, prefix: str, **changes: Any) -> Layer:
     """A layer like `layer`, with no weights yet."""
     name = prefix + layer.name.removeprefix("forward_")
-    classes = {type(part).__name__: type(part) for part in all_layers(layer)}
+    classes = {type(part).__name__: type(part) for part in (layer, *internals.sublayers(layer))}
     with keras.saving.custom_object_scope(classes):
         return type(layer).from_config({**layer.get_config(), "name": name, **changes})

@@ -8,20 +8,24 @@ from keras import constraints, initializers, ops, regularizers
 
 from keras_seqlayers import lstm
 from keras_seqlayers.layers import lstm_checks as checks
-from keras_seqlayers.layers.masks import check_mask, combine, with_mask
-from keras_seqlayers.layers.saved_format import register
 from keras_seqlayers.layers.sequence_layer import SequenceLayer
-from keras_seqlayers.layers.time_axis import (
+from keras_seqlayers.lstm.tf_layout import keras_weights
+from keras_seqlayers.padding import internals
+from keras_seqlayers.padding.formats import (
     AXES,
-    Shape,
-    Tensor,
     check_data_format,
     length_mask,
     mask_format,
     reformat,
     reformat_shape,
 )
-from keras_seqlayers.lstm.tf_layout import keras_weights
+from keras_seqlayers.padding.given_masks import narrowing
+from keras_seqlayers.padding.masks import attach_mask, check_mask, combine
+from keras_seqlayers.padding.meeting import require_axes
+from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Spec, Step
+from keras_seqlayers.padding.timelines import Layout
+from keras_seqlayers.saved_format import register
+from keras_seqlayers.types import Shape, Tensor
 
 _WEIGHT_PREFIXES = ("kernel", "recurrent", "bias", "peephole")
 _WEIGHT_OPTIONS = {
@@ -72,6 +76,8 @@ class BlockLSTM(SequenceLayer):
         >>> tuple(y.shape), tuple(h.shape)
         ((2, 5, 4), (2, 4))
     """
+
+    _attaches_masks = True  # not inside a wrapper, which keeps the masks itself
 
     def __init__(
         self,
@@ -229,7 +235,7 @@ class BlockLSTM(SequenceLayer):
         training: bool | None = False,
         sequences_mask: Tensor = None,  # Keras's name for the mask beside other tensor arguments
     ) -> Any:
-        mask = sequences_mask if mask is None else mask
+        mask = self.mask_on(sequences, sequences_mask if mask is None else mask)
         self._check_call(sequences, initial_state, mask, sequence_length)
         x = reformat(sequences, self.data_format, "time_major")
         _, batch, features = ops.shape(x)
@@ -251,12 +257,10 @@ class BlockLSTM(SequenceLayer):
         for variable, value in zip(self.states or [], state, strict=False):
             variable.assign(ops.stop_gradient(value))
 
-        # `compute_mask` does not see the lengths, so their mask is attached here.
-        attached = None if sequence_length is None else real
         if self.return_gates:
-            output = {name: self._output(y, attached) for name, y in sequence._asdict().items()}
+            output = {name: self._output(y, real) for name, y in sequence._asdict().items()}
         elif self.return_sequences:
-            output = self._output(sequence, attached)
+            output = self._output(sequence, real)
         else:
             output = ops.cast(state.h, self.compute_dtype)
         if not self.return_state:
@@ -278,7 +282,12 @@ class BlockLSTM(SequenceLayer):
         """The mask and the lengths combined, as (time, batch)."""
         if mask is not None:
             mask = reformat(ops.cast(mask, "bool"), mask_format(self.data_format), "time_major")
-        return mask if lengths is None else combine(length_mask(lengths, x, "time_major"), mask)
+        steps, batch, _ = ops.shape(x)
+        return (
+            mask
+            if lengths is None
+            else combine(ops.transpose(length_mask(lengths, batch, steps)), mask)
+        )
 
     def _keep_factors(self, rate: float, shape: Shape, dtype: str) -> Tensor:
         factors = keras.random.dropout(ops.ones(shape, dtype), rate, seed=self.seed_generator)
@@ -311,9 +320,39 @@ class BlockLSTM(SequenceLayer):
 
     def _output(self, sequence: Tensor, real: Tensor | None) -> Tensor:
         sequence = reformat(ops.cast(sequence, self.compute_dtype), "time_major", self.data_format)
-        if real is None:
+        if real is None or not self._attaches_masks:
             return sequence
-        return with_mask(sequence, reformat(real, "time_major", mask_format(self.data_format)))
+        return attach_mask(sequence, reformat(real, "time_major", mask_format(self.data_format)))
+
+    def follow_time(self, site: Site) -> Step:
+        """The layer takes padding as it comes, so it needs only to be handed the mask."""
+        batch_axis, time_axis = AXES[self.data_format]
+        require_axes(site, site.x, batch_axis, [time_axis])
+        lengths = site.kwargs.get("sequence_length")
+        within = None if lengths is None else narrowing(site, site.x, [batch_axis, time_axis])
+        layout = Layout(within.after.axes if within else site.x.layout.axes)
+        if self.go_backwards:
+            layout = layout.home
+        steps = layout.timelines.get(time_axis)
+        sequence = layout.at({time_axis: steps.flipped}) if steps and self.go_backwards else layout
+        gives = keras.tree.flatten(self._like_output(sequence, layout.rows_only(2)))
+        if not layout.is_padded:
+            return Step(gives, needs=Needs.NOTHING)
+
+        def run(call: Call) -> Any:
+            if within:
+                given = call.values[lengths] if isinstance(lengths, Spec) else lengths
+                sizes = [ops.shape(call.x)[axis] for axis in within.axes]
+                checks.check_lengths(given, *(n if type(n) is int else None for n in sizes[::-1]))
+                within.apply(call.run, length_mask(given, *sizes))
+            quiet = internals.without_masks(call.site.op, _attaches_masks=False)
+            outputs = call(op=quiet, mask=call.run.keras_mask(layout), sequence_length=None)
+            for output, its_layout in zip(keras.tree.flatten(outputs), gives, strict=True):
+                call.run.note_zeroed(output, its_layout)
+            return outputs
+
+        takes = {site.x: within.before if within else layout}
+        return Step(gives, run, takes, Fill.ANYTHING, Needs.KERAS_MASK)
 
     def _like_output(self, sequence: Any, state: Any) -> Any:
         """The structure that `call` returns, holding these two values."""
@@ -322,6 +361,8 @@ class BlockLSTM(SequenceLayer):
         return (output, state, state) if self.return_state else output
 
     def compute_mask(self, sequences: Tensor, mask: Tensor) -> Any:
+        if isinstance(mask, keras.KerasTensor):
+            return None  # `__call__` gives symbolic outputs theirs
         if mask is not None and self.return_sequences:
             mask = ops.cast(mask, "bool")
             if self.go_backwards:

@@ -7,8 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_seqlayers.layers.masks import sizes_agree
-from keras_seqlayers.layers.time_axis import Shape, reformat_shape
+from keras_seqlayers.padding.formats import reformat_shape
+from keras_seqlayers.padding.masks import sizes_agree
+from keras_seqlayers.types import Shape
 
 
 def check_units(units: Any) -> int:

@@ -1,43 +1,54 @@
 """A layer that finds padding by its value."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
 from numbers import Integral, Real
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops, tree
 from keras.layers import Layer
 
-from keras_seqlayers.layers.inner_layer import (
-    ends_time,
-    restarts_time,
-    reverses_time,
-    sequence_outputs,
-)
-from keras_seqlayers.layers.masks import attach_mask, combine, mask_of, masks_for, with_mask
-from keras_seqlayers.layers.saved_format import register
-from keras_seqlayers.layers.sequence_wrapper import SequenceWrapper
-from keras_seqlayers.layers.time_axis import AXES, Tensor, mask_format
-from keras_seqlayers.layers.wrapper import layer_arguments
+from keras_seqlayers.layers.wrapper import Wrapper, resolve_format
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.formats import AXES
+from keras_seqlayers.padding.given_masks import Narrowing, narrowing
+from keras_seqlayers.padding.plans import Plan, settled
+from keras_seqlayers.padding.run import Run
+from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Spec, Step, substitute
+from keras_seqlayers.padding.stock import stages
+from keras_seqlayers.padding.timelines import GIVEN, Layout
+from keras_seqlayers.saved_format import register
+from keras_seqlayers.types import Tensor
 
 
 @register
-class MaskZero(SequenceWrapper):
-    """Masks the steps whose values all equal `mask_value`, and runs `layer` with that mask.
+class MaskZero(Wrapper):
+    """Masks the steps whose values all equal `mask_value`, and keeps padding from `layer`.
 
-    The mask is combined with an incoming one, and masked steps become zeros. Outputs that are
-    still sequences carry the mask on, whether or not `layer` would pass it.
+    The mask is combined with an incoming one, and masked steps become zeros. Each row gets the
+    result that `layer` gives for it without its padding, or the call raises a `PaddingError`.
+    Outputs that are still sequences carry their masks on.
 
     Args:
-        layer: Any layer or model that takes a sequence, or None to return the masked input.
-        mask_value: The padding value, compared in the input's own dtype. NaN matches NaN.
+        layer: Any layer or model that takes sequences, or None to return the masked input.
+        mask_value: The padding value, compared in the input's own dtype. NaN matches NaN. None
+            uses the incoming mask only: choose that within a model, where a real step may well
+            be zero. With several inputs, this may be a list or dict with a value for each.
         data_format: `"channels_last"`, `"channels_first"` or `"time_major"`. By default the
             wrapped layer's, else `"channels_last"`.
+        time_axis: The axis of time, where no `data_format` has it, such as 3 for the width of
+            channels-first images.
+        keep_mask: False ends the mask here: what follows takes the zeros for real steps.
 
     Call arguments:
-        inputs: A sequence of any rank: ids, feature vectors or video frames.
-        mask: (batch, time), or (time, batch) for `"time_major"`. It may have further axes.
+        inputs: A sequence of any rank: ids, feature vectors or video frames. Or a list or dict
+            of inputs. Where `layer` combines their steps one to one, a step is padding only if
+            it has the value in all of them.
+        mask: (batch, time), or (time, batch) for `"time_major"`. It may have further axes. One
+            for all inputs, or one for each.
         training: Passed to `layer`, as are `initial_state` and any other keyword arguments.
 
     Example:
@@ -46,90 +57,151 @@ class MaskZero(SequenceWrapper):
         -1.0
     """
 
-    mask_value: float
-    go_backwards: bool
-    restarts_time: bool
-
     def __init__(
         self,
         layer: Layer | None = None,
-        mask_value: float = 0.0,
+        mask_value: Any = 0.0,
         *,
         data_format: str | None = None,
+        time_axis: int | None = None,
+        keep_mask: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(layer, data_format, **kwargs)
-        if not isinstance(mask_value, Real):
-            raise ValueError(f"`mask_value` must be a number. Received: mask_value={mask_value!r}")
-        self.mask_value = int(mask_value) if isinstance(mask_value, Integral) else float(mask_value)
-        self.return_sequences = not ends_time(layer)
-        self.go_backwards = reverses_time(layer)
-        self.restarts_time = restarts_time(layer)
-        self.note_outputs([self.return_sequences])
+        if time_axis is not None and (data_format or type(time_axis) is not int or time_axis < 1):
+            raise ValueError(
+                "`time_axis` must be an axis after the batch's, and takes the place of "
+                f"`data_format`. Received: time_axis={time_axis!r}, data_format={data_format!r}"
+            )
+        super().__init__(
+            layer, "channels_last" if time_axis else resolve_format(layer, data_format), **kwargs
+        )
+        self.mask_value = tree.map_structure(_checked_value, mask_value)
+        self.time_axis = time_axis
+        self.keep_mask = bool(keep_mask)
+        self.return_state = getattr(layer, "return_state", False)
+        self.return_sequences = all(
+            getattr(x, "return_sequences", True) for x in stages(layer)[-1:]
+        )
 
-    def input_mask(self, inputs: Tensor) -> Tensor:
-        differs = _differs(inputs, self.mask_value)
-        axes = [axis for axis in range(len(inputs.shape)) if axis not in AXES[self.data_format]]
-        return ops.any(differs, axis=axes) if axes else differs
+    def mask_axes(self, rank: int) -> list[int]:
+        return [0, *range(self.time_axis, rank)] if self.time_axis else super().mask_axes(rank)
 
-    def call(
-        self,
-        inputs: Tensor,
-        mask: Tensor = None,
-        training: bool | None = None,
-        layer_options: dict[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        mask = combine(self.incoming_mask(inputs, mask), self.input_mask(inputs))
-        kwargs = layer_arguments(kwargs, layer_options, training)
-        outputs, masks = self.run_masked(inputs, mask, kwargs)
-        self.note_outputs([mask is not None for mask in masks])
-        return tree.pack_sequence_as(outputs, list(map(self._finish, tree.flatten(outputs), masks)))
+    @property
+    def _axes(self) -> list[int]:
+        """Of batch and time."""
+        return [0, self.time_axis] if self.time_axis else list(AXES[self.data_format])
 
-    def _finish(self, output: Tensor | None, mask: Tensor | None) -> Tensor | None:
-        if mask is not None:
-            return attach_mask(self.blank(output, mask, self.output_format), mask)
-        return output if mask_of(output) is None else with_mask(output, None)
+    def _values(self, inputs: Any) -> list[float | None]:
+        """The padding value of each flat input."""
+        flat = tree.flatten(inputs)
+        if not tree.is_nested(self.mask_value):
+            is_alone = len(flat) == 1
+            return [self.mask_value if is_alone or self._is_sequence(x) else None for x in flat]
+        if len(values := tree.flatten(self.mask_value)) != len(flat):
+            raise ValueError(
+                f"`mask_value` must be one value, or one for each of the {len(flat)} inputs. "
+                f"Received: mask_value={self.mask_value!r}"
+            )
+        return values
 
-    def compute_output_spec(
-        self,
-        inputs: Tensor,
-        mask: Tensor = None,
-        training: bool | None = None,
-        layer_options: dict[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        outputs = self.sequence_spec(inputs, mask, layer_arguments(kwargs, layer_options, training))
-        self.note_outputs(sequence_outputs(self.layer, outputs))
-        return outputs
+    def _is_sequence(self, x: Any) -> bool:
+        """Beside other inputs, (batch, n) floats are features, and (batch, 1) integers one id."""
+        if len(x.shape) != 2:
+            return len(x.shape) > max(self._axes)
+        return (
+            max(self._axes) == 1 and not keras.backend.is_float_dtype(x.dtype) and x.shape[1] != 1
+        )
 
-    def compute_mask(self, inputs: Tensor, mask: Tensor = None) -> Any:
-        if not any(self._masked_outputs):
-            return None
-        mask = combine(masks_for(inputs, mask)[0], self.input_mask(inputs))
-        if self.go_backwards:
-            mask = ops.flip(mask, AXES[mask_format(self.data_format)][1])
-        return self.for_masked_outputs(mask)
+    def found_padding(self, inputs: Any) -> Tensor | None:
+        value, first = self._values(inputs)[0], tree.flatten(inputs)[0]
+        return None if value is None else masks.any_except(masks.differs(first, value), self._axes)
+
+    def follow_time(self, site: Site) -> Step:
+        specs = tree.flatten(site.args[0])
+        values = {
+            s: v for s, v in zip(specs, self._values(site.args[0]), strict=True) if v is not None
+        }
+        narrowings = {spec: narrowing(site, spec, self._axes) for spec in values}
+        renamed = {spec: spec.having(narrowed.after) for spec, narrowed in narrowings.items()}
+        inner, partners = self._plan_layer(site, renamed, narrowings)
+        layouts = inner.gives if inner else [renamed.get(spec, spec).layout for spec in specs]
+
+        def run(call: Call) -> Any:
+            run = call.run
+            found = {
+                s: masks.any_except(masks.differs(call.values[s], v), self._axes)
+                for s, v in values.items()
+            }
+            for spec, narrowed in narrowings.items():
+                narrowed.apply(
+                    run, reduce(ops.logical_or, (found[other] for other in partners[spec]))
+                )
+                tensor, is_zero = call.values[spec], values[spec] == 0 and len(partners[spec]) == 1
+                if is_zero and (
+                    not spec.layout.timelines or run.is_zeroed(tensor, narrowed.before)
+                ):
+                    run.note_zeroed(tensor, narrowed.after)
+                    run.borrowed[id(tensor)] = tensor
+                else:
+                    run.suspect[id(tensor)] = tensor
+            if timeline := renamed.get(site.x, site.x).layout.timelines.get(self._axes[1]):
+                run.note_mask(run.mask(timeline))
+            given = {renamed.get(spec, spec): tensor for spec, tensor in call.values.items()}
+            outputs = (
+                inner(run, given, call.training) if inner else substitute(site.args[0], call.values)
+            )
+            return outputs if self.keep_mask else _zeroed(run, outputs, layouts)
+
+        gives = layouts if self.keep_mask else [x.at(dict.fromkeys(x.timelines)) for x in layouts]
+        takes = {spec: narrowed.before for spec, narrowed in narrowings.items()}
+        return Step(gives, run, takes, Fill.ANYTHING, Needs.KERAS_MASK)
+
+    def _plan_layer(
+        self, site: Site, renamed: dict[Spec, Spec], narrowings: dict[Spec, Narrowing]
+    ) -> tuple[Plan | None, dict[Spec, list[Spec]]]:
+        """The layer's plan, and for each input those whose steps it lines up with that one's."""
+        partners = {spec: [spec] for spec in renamed}
+        if self.layer is None:
+            self.check_no_arguments(site.kwargs)
+            return None, partners
+        planner = replace(site.planner, meetings=[])
+        plan = planner.plan(self.layer, *substitute((site.args, site.kwargs), renamed))
+        site.planner.meetings += planner.meetings
+        own = {spec: narrowings[spec].after.timelines[self._axes[1]] for spec in renamed}
+        for meeting in (each for each in planner.meetings if each[0].grid is GIVEN):
+            met = [
+                spec for spec in own if any(own[spec] in timeline.sources for timeline in meeting)
+            ]
+            group = list(dict.fromkeys(other for spec in met for other in partners[spec]))
+            partners |= dict.fromkeys(group, group)
+        return plan, partners
 
     def get_config(self) -> dict[str, Any]:
         # JSON has no NaN or infinity.
-        value = self.mask_value if math.isfinite(self.mask_value) else str(self.mask_value)
-        return {**super().get_config(), "mask_value": value}
+        values = tree.map_structure(
+            lambda v: v if v is None or math.isfinite(v) else str(v), self.mask_value
+        )
+        config = {**super().get_config(), "mask_value": values}
+        if self.time_axis:
+            config |= {"data_format": None, "time_axis": self.time_axis}
+        return config if self.keep_mask else config | {"keep_mask": False}
 
     @classmethod
     def arguments_from_config(cls, config: dict[str, Any]) -> dict[str, Any]:
-        value = config["mask_value"]
-        value = float(value) if isinstance(value, str) else value
-        return {**super().arguments_from_config(config), "mask_value": value}
+        values = tree.map_structure(
+            lambda v: float(v) if isinstance(v, str) else v, config["mask_value"]
+        )
+        return {**super().arguments_from_config(config), "mask_value": values}
 
 
-def _differs(inputs: Tensor, value: float) -> Tensor:
-    dtype = keras.backend.standardize_dtype(inputs.dtype)
-    if keras.backend.is_float_dtype(dtype):
-        if math.isnan(value):
-            return ops.equal(inputs, inputs)
-    else:
-        low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if not low <= value <= high or value != int(value):
-            return ops.ones_like(inputs, dtype="bool")  # a cast turns -1 into 255, or 0.5 into 0
-    return ops.not_equal(inputs, ops.convert_to_tensor(np.array(value, dtype), dtype))
+def _checked_value(value: Any) -> float | None:
+    if value is not None and not isinstance(value, Real):
+        raise ValueError(f"`mask_value` must be a number or None. Received: mask_value={value!r}")
+    return value if value is None else int(value) if isinstance(value, Integral) else float(value)
+
+
+def _zeroed(run: Run, outputs: Any, layouts: Sequence[Layout]) -> Any:
+    pairs = zip(tree.flatten(settled(run, outputs, layouts)), layouts, strict=True)
+    return tree.pack_sequence_as(
+        outputs, [y if y is None else ops.copy(run.fill(y, x.home)) for y, x in pairs]
+    )

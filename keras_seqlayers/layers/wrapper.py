@@ -1,30 +1,124 @@
-"""What the layers that wrap another layer have in common."""
+"""The bases of the layers that hold other layers, and leave the computing to them."""
 
+import contextlib
+import inspect
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 from keras import ops, tree
 from keras.layers import Layer
 
-from keras_seqlayers.layers.container import Container, serialize_inner
-from keras_seqlayers.layers.inner_call import Padding, carried_masks
-from keras_seqlayers.layers.inner_layer import (
-    builds_from_shape,
-    check_layer,
-    entry_mask,
-    has_softmax,
-    input_format,
-)
-from keras_seqlayers.layers.masks import fill_masked, fits, mask_of
-from keras_seqlayers.layers.padding_scope import layers_to_guard, padding_scope, run_layer
-from keras_seqlayers.layers.time_axis import AXES, Shape, Tensor, check_data_format
+from keras_seqlayers.layers.sequence_layer import SequenceLayer
+from keras_seqlayers.padding import internals, masks
+from keras_seqlayers.padding.errors import PaddingError
+from keras_seqlayers.padding.formats import AXES, check_data_format, mask_format
+from keras_seqlayers.padding.steps import tensors_in
+from keras_seqlayers.padding.stock import certain_format, input_format
+from keras_seqlayers.padding.timelines import GIVEN
+from keras_seqlayers.types import Shape, Tensor
 
-_OWN_ARGUMENTS = ("inputs", "mask", "training", "layer_options")
+_OWN_ARGUMENTS = ("mask", "training", "layer_options")
+
+
+class Container(SequenceLayer):
+    """A layer that runs by its own rule, casts nothing, and offers the state of those inside it."""
+
+    def __init__(self, dtype: Any = None, **kwargs: Any) -> None:
+        # A Sequential model without an Input casts its data to the first layer's compute dtype,
+        # which under mixed precision would round ids and padding values.
+        dtype = dtype or keras.config.dtype_policy().variable_dtype
+        super().__init__(**{**kwargs, "dtype": dtype, "autocast": False})
+
+    def run(self, inputs: Any, mask: Any, training: bool | None, kwargs: dict[str, Any]) -> Any:
+        """The outputs, which are zero at masked steps and carry their masks."""
+        sequences, tensors = tree.flatten(inputs), tensors_in((inputs, kwargs))
+        given = [*masks.masks_for(inputs, mask), *[None] * (len(tensors) - len(sequences))]
+        given = list(map(self.mask_on, tensors, given))
+        given = [
+            m if self.usable_rank(x, m, i) else None
+            for i, (x, m) in enumerate(zip(tensors, given, strict=True))
+        ]
+        for sequence, its_mask in zip(sequences, given, strict=False):
+            self.check_mask(sequence, its_mask)
+        return self._boundary.run(self, self.follow_time, (inputs, kwargs), given, training)
+
+    def check_mask(self, sequence: Tensor, mask: Tensor | None) -> None:
+        if mask is None:
+            return
+        shape, axes = tuple(sequence.shape), self.mask_axes(len(sequence.shape))
+        masks.check_mask(mask, shape, self.data_format, axes[:2], nested=True)
+        if not masks.sizes_agree(
+            tuple(mask.shape), tuple(shape[a] for a in axes[: len(mask.shape)])
+        ):
+            raise ValueError(
+                "The axes of `mask` after batch and time must be the first axes of a step, whose "
+                f"shape is {tuple(shape[a] for a in axes[2:])}. Received: axes {tuple(mask.shape[2:])}"
+            )
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        """`call` attaches the masks. This gives those that are the input's own, or its reverse."""
+        first, layouts = tree.flatten(inputs)[0], self._boundary.latest
+        grids = [next((t.grid for t in x.timelines.values()), None) for x in layouts]
+        if isinstance(first, keras.KerasTensor) or not {GIVEN, GIVEN.mirror} & set(grids):
+            return None
+        found = self.found_padding(inputs)
+        found = (
+            ops.transpose(found)
+            if found is not None and self.data_format == "time_major"
+            else found
+        )
+        mask = masks.combine(masks.masks_for(inputs, mask)[0], found)
+        if mask is None:
+            return None
+        options = {
+            GIVEN: mask,
+            GIVEN.mirror: ops.flip(mask, AXES[mask_format(self.data_format)][1]),
+        }
+        results = [
+            options.get(grid) if carries else None
+            for grid, carries in zip(grids, self._boundary.carries, strict=True)
+        ]
+        return results if len(results) > 1 else results[0]
+
+    @property
+    def states(self) -> list[Any] | None:
+        """The state variables of the built, stateful layers inside, in order."""
+        inner = [layer for layer in _in_order(self) if not isinstance(layer, Container)]
+        found = tree.flatten([getattr(layer, "states", None) for layer in inner])
+        return list({id(v): v for v in found if isinstance(v, keras.Variable)}.values()) or None
+
+    @property
+    def variables(self) -> list[Any]:
+        # JAX carries only these from one compiled call to the next, and stock layers omit theirs.
+        return list({id(v): v for v in super().variables + (self.states or [])}.values())
+
+    def reset_state(self, states: list[Any] | None = None) -> None:
+        """Set the state of the stateful layers inside to `states`, or to zeros."""
+        variables = self.states or []
+        expected = [tuple(variable.shape) for variable in variables]
+        if states is None:
+            states = [ops.zeros(shape) for shape in expected]
+        states = [ops.convert_to_tensor(state) for state in states]
+        received = [tuple(state.shape) for state in states]
+        if received != expected:
+            raise ValueError(
+                "`states` must hold a tensor for each state of the built, stateful layers, of "
+                f"shapes {expected}. Received: shapes {received}"
+            )
+        for variable, state in zip(variables, states, strict=True):
+            variable.assign(state)
+
+    reset_states = reset_state  # Keras's recurrent layers answer to both names
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        inputs = tree.map_shape_structure(keras.KerasTensor, input_shape)
+        return tree.map_structure(lambda y: y.shape, self.compute_output_spec(inputs))
 
 
 class Wrapper(Container):
-    """A layer that runs `layer` on a sequence."""
+    """A container of one `layer`, which gets any further keyword arguments."""
 
     def __init__(self, layer: Layer | None, data_format: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -32,67 +126,76 @@ class Wrapper(Container):
         self.data_format = check_data_format(data_format)
         if layer is not None and not self.trainable:
             layer.trainable = False
-        self.note_outputs([True])
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def keras_arguments(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         # Keras refuses `**kwargs` that mix tensors and other values, so the others travel apart.
-        options = {
-            key: kwargs.pop(key)
-            for key, value in list(kwargs.items())
-            if key not in _OWN_ARGUMENTS and not _holds_tensors(value)
-        }
-        if options:
-            kwargs["layer_options"] = options
-        return super().__call__(*args, **kwargs)
+        options = {k: v for k, v in kwargs.items() if k not in _OWN_ARGUMENTS and not tensors_in(v)}
+        rest = {key: value for key, value in kwargs.items() if key not in options}
+        return rest | {"layer_options": options} if options else rest
 
-    def input_mask(self, inputs: Tensor) -> Tensor | None:
-        """The padding that this layer finds in `inputs` by their values."""
-        return entry_mask(self.layer, inputs)
+    def build(self, input_shape: Any) -> None:
+        """Builds the wrapped layer if a shape is all that it needs. Else its first call does."""
+        shapes = self.layer_input_shape(input_shape)
+        if self.layer is not None and not self.layer.built and _builds_from_shape(self.layer):
+            with _keeping_masks():
+                self.layer.build(shapes)
 
-    def note_outputs(self, masked: list[bool]) -> None:
-        """Remember which flat outputs have a mask, for Keras does not show `compute_mask` them."""
-        # Not state, so it goes past the backends' tracking.
-        self.__dict__["_masked_outputs"] = tuple(masked)
+    def layer_input_shape(self, input_shape: Any) -> Any:
+        shapes = tree.map_shape_structure(tuple, input_shape)
+        self.check_rank(max(_flat_shapes(shapes), key=len))
+        return shapes
 
-    def for_masked_outputs(self, mask: Tensor | None) -> Any:
-        masks = [mask if masked else None for masked in self._masked_outputs]
-        return masks if len(masks) > 1 else masks[0]
+    def call(
+        self,
+        inputs: Any,
+        mask: Any = None,
+        training: bool | None = None,
+        layer_options: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        self.check_rank(max((x.shape for x in tree.flatten(inputs)), key=len))
+        if self.layer is not None and not self.layer.built:
+            self.compute_output_spec(inputs, None, training, layer_options, **kwargs)
+        return self.run(inputs, mask, training, {**kwargs, **(layer_options or {})})
+
+    def compute_output_spec(
+        self,
+        inputs: Any,
+        mask: Any = None,
+        training: bool | None = None,
+        layer_options: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        inputs, kwargs = symbolic_like((inputs, {**kwargs, **(layer_options or {})}))
+        self.check_rank(max((x.shape for x in tree.flatten(inputs)), key=len))
+        for pair in zip(tree.flatten(inputs), masks.masks_for(inputs, mask), strict=True):
+            self.check_mask(*pair)
+        return symbolic_like(self.output_spec(inputs, kwargs))
+
+    def output_spec(self, inputs: Any, kwargs: dict[str, Any]) -> Any:
+        """The wrapped layer's symbolic outputs, or the inputs if there is none. This builds it."""
+        if self.layer is None:
+            self.check_no_arguments(kwargs)
+            return inputs
+        if self.layer.built:
+            return self.layer.compute_output_spec(inputs, **kwargs)
+        with _keeping_masks():
+            return self.layer(inputs, **kwargs)
+
+    def check_no_arguments(self, kwargs: dict[str, Any]) -> None:
+        if unexpected := sorted(kwargs.keys() - {"training"}):
+            raise ValueError(
+                f"{type(self).__name__} passes further arguments to its `layer`, but has none. "
+                f"Received: {unexpected}"
+            )
 
     def check_rank(self, shape: Shape) -> None:
-        rank = max(AXES[self.data_format]) + 1
+        rank = max(self.mask_axes(32)[:2]) + 1
         if len(shape) < rank:
             raise ValueError(
                 f"`inputs` of {type(self).__name__} must have at least {rank} axes with "
                 f"data_format={self.data_format!r}. Received: inputs.shape={tuple(shape)}"
             )
-
-    def build_layer(self, input_shape: Any) -> None:
-        """Build the wrapped layer if a shape is all that it needs. Else its first call does."""
-        if not self.layer.built and builds_from_shape(self.layer):
-            # In a scope, since a Sequential model calls its layers here, and they would warn.
-            guarded = layers_to_guard(self.layer, masked=False)
-            with padding_scope(guarded, Padding()):
-                self.layer.build(input_shape)
-
-    def layer_spec(self, inputs: Any, kwargs: dict[str, Any]) -> Any:
-        """The wrapped layer's symbolic outputs. This builds it."""
-        if not self.layer.built:
-            return run_layer(self.layer, inputs, kwargs, Padding())
-        if "training" not in self.layer.call_signature_parameters:
-            kwargs = {key: value for key, value in kwargs.items() if key != "training"}
-        return self.layer.compute_output_spec(inputs, **kwargs)
-
-    def blank(self, output: Tensor, mask: Tensor, data_format: str) -> Tensor:
-        """A new tensor that is zero at masked steps.
-
-        After a softmax it is next to zero instead. Keras's cross-entropies divide probabilities
-        by their sum before they apply the mask, so exact zeros would make the loss NaN.
-        """
-        dtype = keras.backend.standardize_dtype(output.dtype)
-        value = 0.0
-        if keras.backend.is_float_dtype(dtype) and has_softmax(self.layer):
-            value = 2.0**-14 if dtype == "float16" else 2.0**-100
-        return fill_masked(output, mask, data_format, value)
 
     def get_config(self) -> dict[str, Any]:
         layer = serialize_inner(self.layer)
@@ -101,54 +204,71 @@ class Wrapper(Container):
     @classmethod
     def arguments_from_config(cls, config: dict[str, Any]) -> dict[str, Any]:
         saved = config["layer"]
-        # A model connects its layers as it loads, and they warn of masks that this wrapper keeps.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*does not support masking")
+        with _keeping_masks():
             layer = keras.saving.deserialize_keras_object(saved)
             if isinstance(layer, keras.Sequential) and not layer.built and "build_config" in saved:
                 layer.build_from_config(saved["build_config"])
         return {**config, "layer": layer}
 
 
+@contextlib.contextmanager
+def _keeping_masks() -> Iterator[None]:
+    """A model connects its layers as it is built, and they warn of masks that a wrapper keeps."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*does not support masking")
+        yield
+
+
+def check_layer(name: str, layer: Any) -> Layer:
+    if not isinstance(layer, Layer):
+        raise ValueError(
+            f"`{name}` must be a `keras.layers.Layer` or a `keras.Model`. "
+            f"Received: {name}={layer!r}"
+        )
+    return layer
+
+
 def resolve_format(layer: Layer | None, data_format: str | None) -> str:
     """The stated format, else the wrapped layer's, else the default."""
-    inner = None if layer is None else input_format(check_layer("layer", layer))
+    if layer is not None:
+        check_layer("layer", layer)
     if data_format is None:
-        return inner or "channels_last"
-    if inner not in (None, check_data_format(data_format)):
-        raise ValueError(
+        return input_format(layer) or "channels_last"
+    if (inner := certain_format(layer)) not in (None, check_data_format(data_format)):
+        raise PaddingError(
             f"`data_format` must be None or the wrapped layer's, {inner!r}. "
             f"Received: data_format={data_format!r}"
         )
     return data_format
 
 
-def layer_arguments(
-    tensors: dict[str, Any], options: dict[str, Any] | None, training: bool | None
-) -> dict[str, Any]:
-    """The keyword arguments for the wrapped layer."""
-    return {**tensors, **(options or {}), **({} if training is None else {"training": training})}
+def serialize_inner(layer: Layer | None) -> Any:
+    """The config of a layer that a container holds, and that the model may also use elsewhere."""
+    # Keras marks a layer as shared when it meets it again, but by then it has copied this config.
+    keras.saving.serialize_keras_object(layer)
+    return keras.saving.serialize_keras_object(layer)
 
 
-def output_masks(
-    layer: Layer, outputs: Any, input_mask: Tensor | None, data_format: str
-) -> list[Tensor | None]:
-    """For each flattened output, the mask that it carries if that fits, else the input's."""
-    flat = tree.flatten(outputs)
-    carried = [None] * len(flat)
-    if input_mask is not None:
-        carried = carried_masks(layer, outputs, input_mask, data_format)
-    masks = []
-    for output, own, fallback in zip(flat, map(mask_of, flat), carried, strict=True):
-        # A layer that pools over time may echo its mask, as (batch, time) on (batch, features).
-        usable = (
-            own is not None
-            and (len(own.shape) < len(output.shape) or isinstance(layer, Wrapper))
-            and fits(own, output, data_format)
-        )
-        masks.append(ops.cast(own, "bool") if usable else fallback)
-    return masks
+def symbolic_like(values: Any) -> Any:
+    """`values`, with each tensor replaced by a symbolic one that has no mask and no history."""
+    made = {
+        id(x): keras.KerasTensor([n if type(n) is int else None for n in x.shape], x.dtype)
+        for x in tensors_in(values)
+    }
+    return tree.map_structure(lambda x: made.get(id(x), x), values)
 
 
-def _holds_tensors(value: Any) -> bool:
-    return any(hasattr(item, "shape") for item in tree.flatten(value))
+def _flat_shapes(shapes: Any) -> list[Shape]:
+    return [x.shape for x in tree.flatten(tree.map_shape_structure(keras.KerasTensor, shapes))]
+
+
+def _builds_from_shape(layer: Layer) -> bool:
+    """Whether `layer` has a `build` of its own, and one that needs only the input's shape."""
+    others = list(inspect.signature(layer.build).parameters)[1:]
+    own = type(layer).build not in (Layer.build, keras.Model.build)
+    return own and set(others) <= {"initial_state_shape"}
+
+
+def _in_order(layer: Any) -> list[Any]:
+    """`layer` and all that it holds, depth first."""
+    return [layer, *(x for inner in internals.sublayers(layer, False) for x in _in_order(inner))]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from keras_seqlayers.lstm.equations import Cell, State, Tensor
+from keras_seqlayers.lstm.equations import Cell, State
+from keras_seqlayers.types import Tensor
 
 
 class Arguments:

@@ -1,10 +1,10 @@
 """One LSTM step and its derivative. Any leading axes work, so a whole sequence does too."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from keras import ops
 
-Tensor: TypeAlias = Any
+from keras_seqlayers.types import Tensor
 
 
 class State(NamedTuple):

@@ -10,8 +10,9 @@ from keras import ops
 
 from keras_seqlayers.lstm import equations, export
 from keras_seqlayers.lstm.arguments import Arguments
-from keras_seqlayers.lstm.equations import Cell, Gates, State, Tensor, dropped, product, select
+from keras_seqlayers.lstm.equations import Cell, Gates, State, dropped, product, select
 from keras_seqlayers.lstm.loop import scan_states
+from keras_seqlayers.types import Tensor
 
 
 def run(cell: Cell, x: Tensor, real: Tensor | None, state: State) -> tuple[Tensor, State]:

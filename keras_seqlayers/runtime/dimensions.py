@@ -11,7 +11,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_seqlayers.layers.time_axis import Tensor
+from keras_seqlayers.types import Tensor
 
 
 def _extreme(on_numbers: Callable[..., Any], on_tensors: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,12 +7,12 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_seqlayers.layers.saved_format import VersionedLayer, register
-from keras_seqlayers.layers.time_axis import Tensor
 from keras_seqlayers.lstm.export import refuse_tracing
 from keras_seqlayers.runtime import program as programs
 from keras_seqlayers.runtime.cut_guard import CutGuard
 from keras_seqlayers.runtime.kernels import available
+from keras_seqlayers.saved_format import VersionedLayer, register
+from keras_seqlayers.types import Tensor
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,11 @@ class GraphOps(VersionedLayer):
         """The op of every step, in order."""
         return [step["op"] for step in programs.all_steps(self._definition.program)]
 
+    @property
+    def mask_sources(self) -> list[int | None]:
+        """For each output, the input whose mask it keeps."""
+        return [spec["mask"] for spec in self._definition.output_specs]
+
     def call(self, inputs: Any) -> Any:
         refuse_tracing()
         if self.whole_batch:
@@ -94,8 +99,7 @@ class GraphOps(VersionedLayer):
         if previous_mask is None:
             return None
         masks = tree.flatten(previous_mask)
-        sources = (spec["mask"] for spec in self._definition.output_specs)
-        return _bare_if_single([None if index is None else masks[index] for index in sources])
+        return _bare_if_single([None if i is None else masks[i] for i in self.mask_sources])
 
     def compute_output_spec(self, inputs: Any) -> Any:
         specs = self._definition.output_specs

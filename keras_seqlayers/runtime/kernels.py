@@ -11,10 +11,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_seqlayers.layers.time_axis import Tensor
 from keras_seqlayers.lstm.export import exporting, where
 from keras_seqlayers.lstm.loop import scan_states
 from keras_seqlayers.runtime.dimensions import OPERATORS
+from keras_seqlayers.types import Tensor
 
 Kernel = Callable[..., Any]
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from keras import tree
 
-from keras_seqlayers.layers.time_axis import Tensor
 from keras_seqlayers.runtime.dimensions import resolve
 from keras_seqlayers.runtime.kernels import KERNELS
+from keras_seqlayers.types import Tensor
 
 Program = dict[str, Any]
 

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import tree
 
-from keras_seqlayers.layers.saved_format import register
+from keras_seqlayers.saved_format import register
 
 _DEFAULT_BATCH_SIZE = 32  # Keras's
 _ON_BATCH = {"fit": "train_on_batch", "evaluate": "test_on_batch", "predict": "predict_on_batch"}

@@ -4,7 +4,7 @@ import pytest
 from keras import ops
 
 from keras_seqlayers import BlockLSTM
-from keras_seqlayers.layers.masks import mask_of
+from keras_seqlayers.padding.masks import mask_of
 from tests.lstm.reference import (
     assert_close,
     call_with_weights,

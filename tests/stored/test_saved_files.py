@@ -8,7 +8,7 @@ from pathlib import Path
 import keras
 import pytest
 
-from keras_seqlayers.layers.saved_format import FORMAT_VERSION
+from keras_seqlayers.saved_format import FORMAT_VERSION
 from tests.stored import models
 
 HERE = Path(__file__).parent

@@ -14,9 +14,9 @@ from keras_seqlayers.convert.symbolic.recurrence import GATES
 from keras_seqlayers.convert.symbolic.values import Value
 from keras_seqlayers.layers.bidirectional import Bidirectional
 from keras_seqlayers.layers.block_lstm import BlockLSTM
-from keras_seqlayers.layers.time_axis import Tensor
 from keras_seqlayers.runtime.graph_ops import GraphLoop, GraphOps
 from keras_seqlayers.runtime.program import all_steps
+from keras_seqlayers.types import Tensor
 
 
 def native_layer(plan: Plan, dtype: str, names: Names) -> keras.Layer:

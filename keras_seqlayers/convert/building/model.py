@@ -17,8 +17,8 @@ from keras_seqlayers.convert.folds.native import Plan
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.depth import MAX_DEPTH, is_deep
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, walk
-from keras_seqlayers.layers.time_axis import Tensor
 from keras_seqlayers.runtime.kernels import available
+from keras_seqlayers.types import Tensor
 
 
 @dataclass

@@ -7,7 +7,8 @@ from keras import ops
 
 from keras_seqlayers.lstm import portable
 from keras_seqlayers.lstm.accelerators.limits import Needs
-from keras_seqlayers.lstm.equations import Cell, State, Tensor
+from keras_seqlayers.lstm.equations import Cell, State
+from keras_seqlayers.types import Tensor
 
 # Each module has `serves(x)` and `run`, and imports its own backend.
 _MODULES = {"jax": "on_jax", "tensorflow": "on_tensorflow", "torch": "on_torch"}

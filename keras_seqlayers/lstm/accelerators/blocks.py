@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from keras import ops, tree
 
 from keras_seqlayers.lstm import equations
-from keras_seqlayers.lstm.equations import Cell, Gates, State, Tensor, dropped, select
+from keras_seqlayers.lstm.equations import Cell, Gates, State, dropped, select
+from keras_seqlayers.types import Tensor
 
 
 class Trace(NamedTuple):

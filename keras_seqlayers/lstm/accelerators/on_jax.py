@@ -7,8 +7,9 @@ import jax
 
 from keras_seqlayers.lstm.accelerators import blocks
 from keras_seqlayers.lstm.accelerators.limits import Needs
-from keras_seqlayers.lstm.equations import Cell, State, Tensor
+from keras_seqlayers.lstm.equations import Cell, State
 from keras_seqlayers.lstm.export import exporting
+from keras_seqlayers.types import Tensor
 
 
 def serves(x: Tensor) -> bool:

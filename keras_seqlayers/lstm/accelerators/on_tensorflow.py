@@ -14,8 +14,9 @@ from keras import ops
 from keras_seqlayers.lstm.accelerators import blocks
 from keras_seqlayers.lstm.accelerators.limits import NO_SECOND_ORDER, Needs
 from keras_seqlayers.lstm.arguments import Arguments
-from keras_seqlayers.lstm.equations import Cell, State, Tensor
+from keras_seqlayers.lstm.equations import Cell, State
 from keras_seqlayers.lstm.export import exporting
+from keras_seqlayers.types import Tensor
 
 _BLOCKS_PER_SEGMENT = 4  # where the length is known. Segments of padding need no trace.
 _BATCH_SIZES = [1, 2, 3, *(size << shift for shift in range(29) for size in (4, 5, 6, 7))]

@@ -7,7 +7,8 @@ import torch
 
 from keras_seqlayers.lstm.accelerators.limits import Needs
 from keras_seqlayers.lstm.accelerators.torch_loop import run_packed
-from keras_seqlayers.lstm.equations import Cell, State, Tensor
+from keras_seqlayers.lstm.equations import Cell, State
+from keras_seqlayers.types import Tensor
 
 # Steps times batch: for the fused kernel, and for the loop when no gradient needs its gates.
 FUSED_ROWS, LOOP_ROWS = 8192, 2048

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from keras_seqlayers.lstm.accelerators.limits import NO_SECOND_ORDER
-from keras_seqlayers.lstm.equations import Cell, State, Tensor
+from keras_seqlayers.lstm.equations import Cell, State
+from keras_seqlayers.types import Tensor
 
 
 def run_packed(cell: Cell, x: Tensor, sizes: list[int], state: State) -> tuple[Tensor, State]:

@@ -1,11 +1,10 @@
 """Where each data format keeps its batch and time axes."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 from keras import ops
 
-Tensor: TypeAlias = Any
-Shape: TypeAlias = tuple[int | None, ...]
+from keras_seqlayers.types import Shape, Tensor
 
 # (batch axis, time axis)
 AXES = {"channels_last": (0, 1), "channels_first": (0, 2), "time_major": (1, 0)}
@@ -42,9 +41,12 @@ def mask_format(data_format: str) -> str:
     return "time_major" if data_format == "time_major" else "channels_last"
 
 
-def length_mask(lengths: Any, sequence: Tensor, data_format: str) -> Tensor:
-    """The mask of the steps within `lengths`, which is one number or one for each row."""
-    batch, steps = (ops.shape(sequence)[axis] for axis in AXES[data_format])
+def mask_axes(data_format: str, rank: int) -> list[int]:
+    """The axes of a sequence that those of a mask, nested or not, stand for."""
+    return [axis for axis in range(rank) if (data_format, axis) != ("channels_first", 1)]
+
+
+def length_mask(lengths: Any, batch: Any, steps: Any) -> Tensor:
+    """The (batch, time) mask of the steps within `lengths`: one number, or one for each row."""
     lengths = ops.broadcast_to(ops.cast(ops.convert_to_tensor(lengths), "int32"), (batch,))
-    within = ops.arange(steps, dtype="int32")[:, None] < lengths
-    return reformat(within, "time_major", mask_format(data_format))
+    return ops.arange(steps, dtype="int32") < lengths[:, None]

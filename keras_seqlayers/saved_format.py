@@ -4,29 +4,37 @@ from typing import Any
 
 import keras
 
-FORMAT_VERSION = 1
+from keras_seqlayers.types import KerasLayer
+
+FORMAT_VERSION = 2
 
 register = keras.saving.register_keras_serializable(package="keras_seqlayers")
 
 
-class VersionedLayer(keras.layers.Layer):
+class VersionedLayer(KerasLayer):
     """A layer whose config names its format, so that an older release can refuse a newer file."""
 
+    # A loaded layer keeps its file's format. In format 1, what would be a `PaddingError` is a
+    # warning, since such a file must still open and predict on data without padding.
+    format_version = FORMAT_VERSION
+
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "format_version": FORMAT_VERSION}
+        return {**super().get_config(), "format_version": self.format_version}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         config = dict(config)
         version = config.pop("format_version", FORMAT_VERSION)
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
                 f"This {cls.__name__} was saved in format {version!r}, but this release of "
-                f"keras-seqlayers reads format {FORMAT_VERSION}. Upgrade keras-seqlayers."
+                f"keras-seqlayers reads formats up to {FORMAT_VERSION}. Upgrade keras-seqlayers."
             )
-        return cls(**cls.arguments_from_config(config))
+        layer = cls(**cls.arguments_from_config(config))
+        layer.format_version = version
+        return layer
 
     @classmethod
     def arguments_from_config(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """Turn a config of the current format into constructor arguments."""
+        """Turn a config into constructor arguments."""
         return config

@@ -4,14 +4,19 @@ Keras has no public getter or setter for a tensor's mask, and under `jax.jit` it
 attribute. Calling a layer is the one route that works everywhere, so two tiny layers do it.
 """
 
+import math
+import weakref
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops, tree
 
-from keras_seqlayers.layers.time_axis import AXES, Shape, Tensor, reformat
 from keras_seqlayers.lstm import export
+from keras_seqlayers.padding.formats import AXES
+from keras_seqlayers.types import Shape, Tensor
 
 
 class _MaskWriter(keras.layers.Layer):
@@ -40,6 +45,25 @@ def mask_of(tensors: Any) -> Any:
     return _read_mask(tensors)
 
 
+_vouched: dict[int, Tensor] = {}
+
+
+def vouch_for(output: Tensor, mask: Tensor) -> None:
+    """Notes that one of our layers gave `output` this mask, and left nothing but zeros under it."""
+    _vouched[id(output)] = mask
+    weakref.finalize(output, _vouched.pop, id(output), None)
+
+
+def vouched_mask(tensor: Tensor) -> Tensor | None:
+    """That mask. It survives `MultiHeadAttention`, which deletes those on its arguments."""
+    return _vouched.get(id(tensor))
+
+
+def any_mask_of(tensor: Tensor) -> Tensor | None:
+    mask = mask_of(tensor)
+    return vouched_mask(tensor) if mask is None else mask
+
+
 def with_mask(tensor: Tensor, mask: Tensor | None) -> Tensor:
     """A copy of `tensor` that carries `mask`, or no mask at all if that is None."""
     return attach_mask(ops.copy(tensor), mask)
@@ -60,18 +84,18 @@ def sizes_agree(first: Shape, second: Shape) -> bool:
     )
 
 
-def mask_shape(input_shape: Shape, data_format: str) -> Shape:
-    """The batch and time sizes of a sequence, in the order that its mask has them."""
-    return tuple(input_shape[axis] for axis in sorted(AXES[data_format]))
-
-
 def check_mask(
-    mask: Tensor | None, input_shape: Shape, data_format: str, *, nested: bool = False
+    mask: Tensor | None,
+    input_shape: Shape,
+    data_format: str,
+    spanned: Sequence[int] = (),
+    *,
+    nested: bool = False,
 ) -> None:
     """Refuse a mask that does not fit the sequence. `nested` allows further axes after the two."""
     if mask is None:
         return
-    expected = mask_shape(tuple(input_shape), data_format)
+    expected = tuple(input_shape[axis] for axis in spanned or sorted(AXES[data_format]))
     received = tuple(mask.shape) if hasattr(mask, "shape") else None
     if received is None or not sizes_agree(received[:2] if nested else received, expected):
         axes = "(time, batch)" if data_format == "time_major" else "(batch, time)"
@@ -82,43 +106,49 @@ def check_mask(
         )
 
 
-def fits(mask: Tensor, sequence: Tensor, data_format: str) -> bool:
-    """Whether every axis of `mask` has its counterpart in `sequence`."""
-    shape = tuple(sequence.shape)
-    if data_format == "channels_first" and len(shape) > 2:
-        shape = (shape[0], shape[2], shape[1], *shape[3:])
-    return sizes_agree(tuple(mask.shape), shape[: len(mask.shape)])
-
-
-def reduce_mask(mask: Tensor, rank: int = 2) -> Tensor:
-    """A mask over the first `rank` axes: an entry is real if any of its elements is."""
-    extra_axes = tuple(range(rank, len(mask.shape)))
-    return ops.any(mask, axis=extra_axes) if extra_axes else mask
-
-
 def combine(*masks: Tensor | None) -> Tensor | None:
     """What is real in all of the masks, which share their leading axes."""
     given = [mask for mask in masks if mask is not None]
     if not given:
         return None
     rank = max(len(mask.shape) for mask in given)
-    return reduce(ops.logical_and, (_expand(mask, rank) for mask in given))
+    return reduce(ops.logical_and, (place(m, range(len(m.shape)), rank) for m in given))
 
 
-def align(mask: Tensor, sequence: Tensor, data_format: str = "channels_last") -> Tensor:
-    """`mask` in a shape that broadcasts against `sequence`."""
-    rank = len(sequence.shape)
-    if data_format == "channels_first" and rank > 2:
-        return reformat(_expand(mask, rank), "channels_last", data_format)
-    return _expand(mask, rank)
+def place(mask: Tensor, axes: Sequence[int], rank: int) -> Tensor:
+    """`mask` in a shape that broadcasts against a tensor in which its axes are these."""
+    order = sorted(range(len(axes)), key=axes.__getitem__)
+    mask = mask if order == sorted(order) else ops.transpose(mask, order)
+    for axis in range(rank):
+        mask = mask if axis in axes else ops.expand_dims(mask, axis)
+    return mask
 
 
-def fill_masked(
-    sequence: Tensor, mask: Tensor, data_format: str = "channels_last", value: float = 0
-) -> Tensor:
-    """A new tensor with `value` at masked steps. It selects, as a product would keep NaN."""
-    fill = ops.zeros((), sequence.dtype) if value == 0 else ops.full((), value, sequence.dtype)
-    return export.where(align(mask, sequence, data_format), sequence, fill)
+def fill(tensor: Tensor, real: Tensor, value: float = 0) -> Tensor:
+    """A new tensor with `value` where `real` is false. It selects, as a product would keep NaN."""
+    filler = ops.zeros((), tensor.dtype) if value == 0 else ops.full((), value, tensor.dtype)
+    return export.where(real, tensor, filler)
+
+
+def differs(inputs: Tensor, value: float) -> Tensor:
+    """Where `inputs` is not `value`, compared in its own dtype. NaN matches NaN."""
+    dtype = keras.backend.standardize_dtype(inputs.dtype)
+    if keras.backend.is_float_dtype(dtype):
+        if math.isnan(value):
+            return ops.equal(inputs, inputs)
+    else:
+        low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if not low <= value <= high or value != int(value):
+            return ops.ones_like(inputs, dtype="bool")  # a cast turns -1 into 255, or 0.5 into 0
+    return ops.not_equal(inputs, ops.convert_to_tensor(np.array(value, dtype), dtype))
+
+
+def any_except(flags: Tensor, axes: Sequence[int]) -> Tensor:
+    """Whether any flag is set, for each place along these axes, which come out in this order."""
+    others = [axis for axis in range(len(flags.shape)) if axis not in axes]
+    flags = ops.any(flags, axis=others) if others else flags
+    order = [sorted(axes).index(axis) for axis in axes]
+    return flags if order == sorted(order) else ops.transpose(flags, order)
 
 
 def masks_for(inputs: Any, mask: Any) -> list[Tensor | None]:
@@ -130,10 +160,11 @@ def masks_for(inputs: Any, mask: Any) -> list[Tensor | None]:
             f"`mask` must be one tensor, or one for each of the {count} inputs. "
             f"Received: mask={mask!r}"
         )
-    return [None if m is None else ops.cast(m, "bool") for m in masks] * (count // len(masks))
+    return [_as_bool(mask) for mask in masks] * (count // len(masks))
 
 
-def _expand(mask: Tensor, rank: int) -> Tensor:
-    for _ in range(rank - len(mask.shape)):
-        mask = ops.expand_dims(mask, -1)
-    return mask
+def _as_bool(mask: Tensor | None) -> Tensor | None:
+    is_done = mask is None or (
+        keras.backend.standardize_dtype(mask.dtype) == "bool" and not isinstance(mask, np.ndarray)
+    )
+    return mask if is_done else ops.cast(mask, "bool")

@@ -1,0 +1,173 @@
+"""The way into a run and out of it: Keras masks become timelines, and timelines Keras masks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from keras import backend, ops, tree
+
+from keras_seqlayers.padding import internals, masks
+from keras_seqlayers.padding.errors import warn_of_old_file
+from keras_seqlayers.padding.given_masks import Narrowing, axes_for_mask, batch_first
+from keras_seqlayers.padding.planner import Planner
+from keras_seqlayers.padding.plans import Plan
+from keras_seqlayers.padding.run import Run
+from keras_seqlayers.padding.steps import Fill, Site, Spec, Step, is_tensor, tensors_in
+from keras_seqlayers.padding.stock import stages
+from keras_seqlayers.padding.timelines import Layout
+from keras_seqlayers.types import Tensor
+
+_MOST_PLANS = 64
+
+
+@dataclass
+class Entry:
+    """A plan for a layer's own call, and for each of its tensors the spec and the mask's place."""
+
+    plan: Plan
+    specs: list[Spec]
+    narrowings: list[Narrowing | None]
+
+
+class Boundary:
+    """Runs a layer by its own rule, and keeps the plans that it has made for that."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Any, Entry] = {}
+        # Of the latest run's flat outputs: the layouts, and which were given a Keras mask.
+        self.latest: Sequence[Layout] = ()
+        self.carries: Sequence[bool] = ()
+
+    def entry(
+        self,
+        layer: Any,
+        rule: Callable[[Site], Step],
+        arguments: tuple[Any, dict[str, Any]],
+        mask_ranks: Sequence[int | None],
+        is_hypothetical: bool = False,
+    ) -> Entry:
+        """The plan for `(inputs, kwargs)`, given the rank of the mask on each tensor among them.
+
+        A hypothetical one only shows where time would go, and refuses nothing.
+        """
+        tensors = tensors_in(arguments)
+        key = (_signature(layer, arguments, tensors), tuple(mask_ranks), is_hypothetical)
+        if (entry := self._entries.get(key)) is None:
+            if len(self._entries) >= _MOST_PLANS:
+                self._entries.clear()
+            entry = self._entries[key] = _plan(layer, rule, arguments, mask_ranks, is_hypothetical)
+        return entry
+
+    def run(
+        self,
+        layer: Any,
+        rule: Callable[[Site], Step],
+        arguments: tuple[Any, dict[str, Any]],
+        given: Sequence[Tensor | None],
+        training: bool | None,
+    ) -> Any:
+        """The layer's outputs, which are zero at masked steps and carry their masks."""
+        ranks = [None if mask is None else len(mask.shape) for mask in given]
+        entry, run = self.entry(layer, rule, arguments, ranks), Run()
+        tensors = tensors_in(arguments)
+        for tensor, mask, narrowing in zip(tensors, given, entry.narrowings, strict=True):
+            if narrowing is not None:
+                _enter(run, layer, tensor, mask, narrowing)
+        outputs = entry.plan(run, dict(zip(entry.specs, tensors, strict=True)), training)
+        pairs = list(zip(tree.flatten(outputs), entry.plan.gives, strict=True))
+        self.latest = entry.plan.gives
+        self.carries = [
+            y is not None and carries_mask(layer, layout, y.dtype) for y, layout in pairs
+        ]
+        return tree.pack_sequence_as(outputs, [_leave(run, layer, *pair) for pair in pairs])
+
+
+def _signature(layer: Any, arguments: Any, tensors: list[Tensor]) -> Any:
+    """What a plan depends on. The batch size and the length are not among it."""
+
+    def described(leaf: Any) -> Any:
+        if not is_tensor(leaf):
+            return repr(leaf)
+        rank, free = len(leaf.shape), axes_for_mask(layer, len(leaf.shape), 2)
+        free = free if rank > 2 or leaf is tensors[0] else [0]
+        sizes = [n if type(n) is int and i not in free else None for i, n in enumerate(leaf.shape)]
+        same_as = next(index for index, other in enumerate(tensors) if other is leaf)
+        return f"{backend.standardize_dtype(leaf.dtype)} {sizes} {same_as}"
+
+    graph = internals.graph_of(getattr(layer, "layer", None))  # a Sequential model can be added to
+    return repr(tree.map_structure(described, arguments)), id(graph)
+
+
+def _plan(
+    layer: Any,
+    rule: Callable[[Site], Step],
+    arguments: Any,
+    mask_ranks: Sequence[int | None],
+    is_hypothetical: bool,
+) -> Entry:
+    made: dict[int, Spec] = {}
+    narrowings = []
+    tensors = tensors_in(arguments)
+    for tensor, rank in zip(tensors, mask_ranks, strict=True):
+        narrowing, plain = None, Layout.plain(len(tensor.shape))
+        if rank is not None and id(tensor) not in made:  # self-attention gets a sequence twice
+            narrowing = Narrowing(
+                plain, batch_first(layer, axes_for_mask(layer, plain.rank, rank))[0]
+            )
+        made.setdefault(id(tensor), Spec.of(tensor, narrowing.after if narrowing else plain))
+        narrowings.append(narrowing)
+    inputs, kwargs = tree.map_structure(lambda leaf: made.get(id(leaf), leaf), arguments)
+    is_old = getattr(layer, "format_version", None) == 1
+    planner = Planner((lambda _: None) if is_hypothetical else warn_of_old_file if is_old else None)
+    site = Site(planner, layer, (inputs,), kwargs)
+    # The layer's own `__call__` adds its activity loss.
+    plan = Plan(site, replace(rule(site), fill=Fill.ANYTHING), charges=False)
+    return Entry(plan, [made[id(tensor)] for tensor in tensors], narrowings)
+
+
+def _enter(run: Run, layer: Any, tensor: Tensor, mask: Tensor, narrowing: Narrowing) -> None:
+    # The count of sequences waits for the layer, which may find more padding.
+    scratch = Run()
+    narrowing.apply(scratch, batch_first(layer, list(narrowing.axes), mask)[1])
+    run.masks |= scratch.masks
+    run.borrowed[id(tensor)] = tensor
+    if masks.vouched_mask(tensor) is mask:
+        run.note_zeroed(tensor, narrowing.after)
+    else:
+        run.suspect[id(tensor)] = tensor
+
+
+def _leave(run: Run, layer: Any, output: Tensor, layout: Layout) -> Tensor:
+    if not layout.timelines:
+        return ops.copy(output) if id(output) in run.borrowed else output
+    output = run.move(output, layout, layout.home)
+    output = run.fill(output, layout.home, blank_value(layout, output.dtype))
+    output = ops.copy(output) if id(output) in run.borrowed else output
+    if not carries_mask(layer, layout, output.dtype):
+        return output
+    return masks.attach_mask(output, run.keras_mask(layout.home))
+
+
+def blank_value(layout: Layout, dtype: Any) -> float:
+    """What an output holds at masked steps: zero, or after a softmax next to zero.
+
+    Keras's cross-entropies divide probabilities by their sum before they apply the mask, so exact
+    zeros would make the loss NaN.
+    """
+    dtype = backend.standardize_dtype(dtype)
+    if not (layout.is_softmax and backend.is_float_dtype(dtype)):
+        return 0
+    return 2.0**-14 if dtype == "float16" else 2.0**-100
+
+
+def carries_mask(layer: Any, layout: Layout, dtype: Any) -> bool:
+    """Whether an output gets a Keras mask.
+
+    A loss reduces the last axis, and then cannot apply a mask that spans it. So a stock layer's
+    scores with no axis of features have none, as in Keras.
+    """
+    span = layout.mask_span
+    if span is None or len(span) < layout.rank or not backend.is_float_dtype(dtype):
+        return span is not None
+    last = stages(getattr(layer, "layer", layer))[-1:]
+    return hasattr(layer, "folds_time") or not last or hasattr(last[0], "follow_time")

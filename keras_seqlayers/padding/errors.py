@@ -1,0 +1,23 @@
+"""The refusal."""
+
+import warnings
+from typing import Any
+
+
+class PaddingError(ValueError):
+    """Padding would change a result. The message names the layer or op, and the remedy."""
+
+    # TensorFlow's autograph re-raises an error as its own type only if it has this constructor.
+    __init__ = Exception.__init__
+
+
+def describe(op: Any) -> str:
+    return f"{op.name!r} ({type(op).__name__})"
+
+
+def warn_of_old_file(message: str) -> None:
+    warnings.warn(
+        f"{message} This model was saved before that was checked, so it runs, but only its "
+        "results on data without padding are right.",
+        stacklevel=2,
+    )

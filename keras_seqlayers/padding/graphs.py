@@ -1,0 +1,119 @@
+"""The rule for a Sequential or Functional model: a plan for each of its nodes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import keras
+from keras import backend, ops, tree
+
+from keras_seqlayers.padding import internals
+from keras_seqlayers.padding.internals import Node
+from keras_seqlayers.padding.mask_ops import UpstreamMask
+from keras_seqlayers.padding.plans import Plan
+from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Spec, Step
+from keras_seqlayers.types import Tensor
+
+
+def plan_graph(site: Site) -> Step:
+    graph = internals.graph_of(site.op)
+    planner = replace(site.planner, outer_training_wins=internals.OUTER_TRAINING_WINS)
+    given = internals.flat_inputs(graph, site.args[0])
+    if len(given) != len(graph.inputs) or any(
+        spec is None or spec.rank != x.ndim for spec, x in zip(given, graph.inputs, strict=True)
+    ):
+        # Keras also takes inputs that are optional, or that lack a last axis of size 1.
+        return site.planner.opaque(site)
+    specs = {
+        id(x): Spec(x.shape, x.dtype, spec.layout)
+        for x, spec in zip(graph.inputs, given, strict=True)
+    }
+    inputs = list(specs.values())
+    plans: list[tuple[Plan, list[Spec]]] = []
+    for node in nodes_before(graph.outputs, lambda tensor: id(tensor) in specs):
+        args, kwargs = with_specs((node.args, node.kwargs), lambda tensor: specs[id(tensor)])
+        plan = planner.plan(node.op, args, kwargs, node.outputs)
+        results = [Spec.of(y, layout) for y, layout in zip(node.outputs, plan.gives, strict=True)]
+        specs.update(zip(map(id, node.outputs), results, strict=True))
+        plans.append((plan, results))
+    outputs = [specs[id(y)] for y in graph.outputs]
+    gives = [spec.layout for spec in outputs]
+    if all(plan.is_plain for plan, _ in plans) and not any(s.layout.is_padded for s in given):
+        return Step(gives, needs=Needs.NOTHING)
+
+    def run(call: Call) -> Any:
+        values = {
+            inner: _as_input(call, call.values[outer], inner.dtype)
+            for outer, inner in zip(given, inputs, strict=True)
+        }
+        for plan, results in plans:
+            computed = plan(call.run, values, call.training)
+            values.update(zip(results, tree.flatten(computed), strict=True))
+        return internals.pack_outputs(graph, [values[spec] for spec in outputs])
+
+    is_stepwise = all(plan.step.needs is Needs.NOTHING for plan, _ in plans)
+    return Step(
+        gives, run, fill=Fill.ANYTHING, needs=Needs.NOTHING if is_stepwise else Needs.WRAPPER
+    )
+
+
+def _as_input(call: Call, tensor: Tensor, dtype: str) -> Tensor:
+    if backend.standardize_dtype(tensor.dtype) == dtype:
+        return tensor
+    cast = ops.cast(tensor, dtype)
+    if id(tensor) in call.run.suspect:
+        call.run.suspect[id(cast)] = cast
+    return cast
+
+
+def with_specs(arguments: Any, spec_of: Callable[[keras.KerasTensor], Spec]) -> Any:
+    """A node's arguments, with a `Spec` for each symbolic tensor and each array."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, keras.KerasTensor):
+            return spec_of(leaf)
+        return Spec.of(leaf, constant=leaf) if len(getattr(leaf, "shape", ())) else leaf
+
+    return tree.map_structure(convert, arguments)
+
+
+def nodes_before(
+    outputs: Iterable[keras.KerasTensor], is_known: Callable[[keras.KerasTensor], bool]
+) -> list[Node]:
+    """The nodes that lead from known tensors to `outputs`, in order and without wired masks."""
+    ordered, seen = [], set()
+    pending: list[Any] = list(outputs)[::-1]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Node):
+            ordered.append(item)
+        elif not is_known(item) and id(item) not in seen and (node := internals.node_of(item)):
+            seen.update(map(id, node.outputs))
+            node = _without_wired_masks(node)
+            leaves = tree.flatten((node.args, node.kwargs))
+            pending += [node, *(x for x in reversed(leaves) if isinstance(x, keras.KerasTensor))]
+    return ordered
+
+
+def _without_wired_masks(node: Node) -> Node:
+    """Keras 3.15 and our own layers wire masks into a graph. The analysis knows better ones."""
+    leaves = tree.flatten((node.args, node.kwargs))
+    carried = {id(internals.symbolic_mask(leaf)) for leaf in leaves}
+
+    def is_wired(mask: Any) -> bool:
+        source = internals.node_of(mask) if isinstance(mask, keras.KerasTensor) else None
+        is_ours = source is not None and isinstance(source.op, UpstreamMask)
+        return mask is None or id(mask) in carried or is_ours
+
+    kwargs = {
+        key: value
+        for key, value in node.kwargs.items()
+        if not (_names_a_mask(node, key) and all(map(is_wired, tree.flatten(value))))
+    }
+    return node._replace(kwargs=kwargs)
+
+
+def _names_a_mask(node: Node, key: str) -> bool:
+    parameters = getattr(node.op, "call_signature_parameters", ())
+    is_paired = key.endswith("_mask") and key.removesuffix("_mask") in parameters
+    return isinstance(node.op, keras.Layer) and (key == "mask" or is_paired)

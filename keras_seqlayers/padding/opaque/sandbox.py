@@ -1,0 +1,109 @@
+"""Runs a layer for a trial: at once, with made-up weights, and leaving no trace."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import keras
+import numpy as np
+from keras import backend, ops, tree
+
+from keras_seqlayers.padding import internals
+
+Result = TypeVar("Result")
+_NOISE = (
+    *(keras.layers.Dropout, keras.layers.AlphaDropout, keras.layers.GaussianDropout),
+    keras.layers.GaussianNoise,
+)
+_MOST_DRAWS = 100_003  # a larger weight repeats them
+
+
+class Outcome(NamedTuple):
+    outputs: list[np.ndarray | None]
+    loss: float
+
+
+class _Host(keras.Layer):
+    """Keras clears the losses of the outermost layer in a call, which must not be the one on trial."""
+
+    def call(self, function: Any = None) -> Any:
+        return function()
+
+
+def in_isolation(function: Callable[[], Result]) -> Result:
+    """A new thread is outside whatever graph, trace or scope the caller is in."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
+class Sandbox:
+    """The weights are random, since a gate or a bias that starts at zero would hide a leak."""
+
+    def __init__(self, op: Any) -> None:
+        self.op, self._values = op, {}  # type: ignore[var-annotated]
+
+    def build(self, function: Callable[[], Any]) -> None:
+        """Some layers build those that they hold only when they first run."""
+        if not all(layer.built for layer in internals.sublayers(self.op)):
+            with contextlib.suppress(Exception):  # the trial then meets the same error
+                _host(function)
+
+    def run(self, *functions: Callable[[], Any]) -> list[Outcome]:
+        """Calls the functions in turn, from the same weights and random state as any other run."""
+        variables = getattr(self.op, "variables", ())
+        mapping = [(variable, self._value(variable)) for variable in variables]
+        outcomes = []
+        with keras.StatelessScope(
+            mapping, collect_losses=True, initialize_variables=False
+        ) as scope:
+            for function in functions:
+                scope.losses.clear()
+                outputs = [_as_array(y) for y in tree.flatten(_host(function))]
+                outcomes.append(
+                    Outcome(outputs, sum(float(_as_array(x).sum()) for x in scope.losses))
+                )
+        return outcomes
+
+    def _value(self, variable: Any) -> Any:
+        if id(variable) not in self._values:
+            rng, shape = np.random.default_rng(len(self._values)), tuple(variable.shape)
+            count = min(math.prod(shape), _MOST_DRAWS)
+            if not backend.is_float_dtype(variable.dtype):
+                drawn = rng.integers(0, 2, count)
+            elif len(shape) < 2:  # positive, as it may be a variance or a scale
+                drawn = rng.uniform(0.5, 1.5, count)
+            else:
+                drawn = rng.normal(0, max(math.prod(shape[:-1]), 1) ** -0.5, count)
+            self._values[id(variable)] = ops.cast(np.resize(drawn, shape), variable.dtype)
+        return self._values[id(variable)]
+
+
+def _host(function: Callable[[], Any]) -> Any:
+    return _Host(dtype="float32", autocast=False)(function=function)
+
+
+def _as_array(tensor: Any) -> Any:
+    return None if tensor is None else np.asarray(ops.convert_to_numpy(tensor)).astype("float64")
+
+
+def without_noise(layer: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Arguments that turn dropout off, so that the rest of training can be compared."""
+    return kwargs | {"training": False} if isinstance(layer, _NOISE) else kwargs
+
+
+def agree(first: Outcome, second: Outcome, tolerance: float) -> bool:
+    pairs = [
+        *zip(first.outputs, second.outputs, strict=True),
+        (np.array(first.loss), np.array(second.loss)),
+    ]
+    for found, wanted in pairs:
+        if found is None or wanted is None:
+            continue
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        if found.shape != wanted.shape or not np.allclose(
+            found, wanted, 0, tolerance * scale + 1e-7, equal_nan=True
+        ):
+            return False
+    return True

@@ -1,0 +1,147 @@
+"""Finds the rule for each call, and follows time through Sequential and Functional models."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import keras
+from keras import tree
+
+from keras_seqlayers.padding import internals, rules
+from keras_seqlayers.padding.errors import PaddingError, describe, warn_of_old_file
+from keras_seqlayers.padding.given_masks import plan_given_masks
+from keras_seqlayers.padding.graphs import plan_graph
+from keras_seqlayers.padding.opaque.rule import plan_opaque
+from keras_seqlayers.padding.plans import Plan
+from keras_seqlayers.padding.steps import (
+    LAYER_RULES,
+    OP_RULES,
+    Call,
+    Fill,
+    Needs,
+    Rule,
+    Site,
+    Spec,
+    Step,
+)
+from keras_seqlayers.padding.stock import (
+    has_own_rule,
+    is_stock_activation,
+    makes_masks,
+    stock_class,
+)
+from keras_seqlayers.padding.timelines import Layout, Timeline
+
+
+@dataclass
+class Planner:
+    """Plans calls.
+
+    Attributes:
+        tolerate: If given, it gets the message of each refusal, and the call runs unprotected.
+        meetings: The timelines that have been lined up with one another so far.
+    """
+
+    tolerate: Callable[[str], None] | None = None
+    outer_training_wins: bool = False
+    meetings: list[Sequence[Timeline]] = field(default_factory=list)
+
+    def plan(
+        self,
+        op: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        outputs: list[keras.KerasTensor] | None = None,
+    ) -> Plan:
+        """`args` and `kwargs` have a `Spec` for each tensor."""
+        planner = self
+        if getattr(op, "format_version", None) == 1 and not self.tolerate:
+            planner = replace(self, tolerate=warn_of_old_file)
+        site = Site(planner, op, *by_keyword(op, args, kwargs), outputs)
+        try:
+            return Plan(site, plan_given_masks(site) or _annotated(site, _rule_for(site)(site)))
+        except PaddingError as error:
+            if not planner.tolerate:
+                raise
+            planner.tolerate(str(error))
+            return Plan(site, _unprotected(site))
+
+    def opaque(self, site: Site) -> Step:
+        """For a rule that meets a case which only a trial can settle."""
+        return plan_opaque(site)
+
+
+def by_keyword(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple, dict]:
+    """A layer's arguments, with just the first one by position."""
+    if not isinstance(op, keras.Layer):
+        return tuple(args), dict(kwargs)
+    parameters = inspect.signature(op.call).parameters.values()
+    names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    if len(args) > len(names) or not names:
+        return tuple(args), dict(kwargs)
+    named = dict(zip(names, args, strict=False)) | kwargs
+    return ((named.pop(names[0]),), named) if names[0] in named else ((), named)
+
+
+def _rule_for(site: Site) -> Rule:
+    op = site.op
+    if has_own_rule(op):
+        return op.follow_time
+    if internals.graph_of(op) is not None:
+        return plan_graph
+    cls = stock_class(op)
+    name = cls.__name__ if cls else ""
+    found = (LAYER_RULES if isinstance(op, keras.Layer) else OP_RULES).get(name)
+    layouts = [spec.layout for spec in site.specs]
+    if not (any(layout.is_padded for layout in layouts) or makes_masks(site)):
+        return found if found in rules.ALWAYS else _plain
+    if found is None and cls and isinstance(op, keras.Layer):
+        return rules.stock.unclassified
+    return found or plan_opaque
+
+
+def _plain(site: Site) -> Step:
+    return Step([Layout.plain(rank) for rank in site.ranks], needs=Needs.NOTHING)
+
+
+def _unprotected(site: Site) -> Step:
+    def run(call: Call) -> Any:
+        return tree.map_structure(lambda y: y if y is None else keras.ops.copy(y), call())
+
+    takes = {spec: spec.layout.home for spec in site.specs}
+    return Step(_plain(site).gives, run, takes, Fill.ZEROS)
+
+
+def _annotated(site: Site, step: Step) -> Step:
+    """Adds what holds across rules: activations, softmax outputs and steps mixed with no mask."""
+    op, cls = site.op, stock_class(site.op)
+    if cls is None or internals.graph_of(op) is not None or not site.specs:
+        return step
+    name, gives = cls.__name__, list(step.gives)
+    activation = None if name in rules.recurrent.NAMES else getattr(op, "activation", None)
+    if activation and name != "Activation" and gives[0].is_padded:
+        _check_activation(site, activation, gives[0])
+    if name == "Softmax" or activation is keras.activations.softmax:
+        gives[0] = replace(gives[0], is_softmax=True)
+    elif name in rules.KEEP_VALUES or (name, activation) == (
+        "Activation",
+        keras.activations.linear,
+    ):
+        gives[0] = replace(gives[0], is_softmax=site.x.layout.is_softmax)
+    mixed_by = next(filter(None, (spec.layout.mixed_by for spec in site.specs)), None)
+    if not mixed_by and rules.mixes_steps(op, name):
+        mixed_by = describe(op)
+    for index, output in enumerate(site.outputs if mixed_by else ()):
+        if not gives[index].timelines and output is not None and None in output.shape[1:]:
+            gives[index] = replace(gives[index], mixed_by=mixed_by)
+    return replace(step, gives=gives)
+
+
+def _check_activation(site: Site, activation: Any, layout: Layout) -> None:
+    if is_stock_activation(activation) and layout.rank - 1 not in layout.timelines:
+        return
+    result = Spec.of(site.outputs[0], layout)
+    alone = keras.layers.Activation(activation, name=f"{site.op.name}_activation")
+    if site.planner.plan(alone, [result], {}).step.needs is not Needs.NOTHING:
+        raise site.refusal("its activation mixes steps", "Make that a layer of its own.")

@@ -1,0 +1,113 @@
+"""Reshapes: of the axes within a row, or of steps into rows and back."""
+
+import math
+from typing import Any
+
+from keras import ops
+
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.meeting import packed
+from keras_seqlayers.padding.rules.stepwise import sees_zeros
+from keras_seqlayers.padding.rules.windows import repeated
+from keras_seqlayers.padding.run import merge_leading
+from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step, rule, unchanged
+from keras_seqlayers.padding.timelines import Grid, Layout, Rows, Timeline
+from keras_seqlayers.types import Shape, Tensor
+
+
+class Folded(Rows):
+    """The rows that a reshape has made of the steps of a sequence of fixed length."""
+
+    def __init__(self, source: Layout, length: int | None) -> None:
+        self.source, self.length = source, length
+
+
+@rule(layers="Reshape Flatten", ops="Reshape")
+def reshape(site: Site) -> Step:
+    """Time survives on the axis before which the same sizes lie, and may be split or merged."""
+    layout, old, new = site.x.layout, site.x.shape, tuple(site.outputs[0].shape)
+    target = getattr(site.op, "newshape", None)
+    if layout.batch_axis != 0:
+        return site.planner.opaque(site)
+    if target is not None and not _keeps_rows(old, tuple(target)):
+        return _fold_or_unfold(site, new)
+    if not layout.timelines:
+        return unchanged(site, layout.rows_only(len(new)))
+    target = (None, *getattr(site.op, "target_shape", (-1,))) if target is None else target
+    axis, *others = layout.timelines
+    is_turned = getattr(site.op, "data_format", None) == "channels_first" and len(old) > 2
+    place = None if others or is_turned else _place_of_time(old, new, axis, tuple(target))
+    if place is None:
+        if others:
+            return site.planner.opaque(site)
+        is_flatten = not hasattr(site.op, "target_shape") and len(new) == 2
+        if -1 not in target[1:] or (is_flatten and None not in old[1:]):
+            return sees_zeros(site, layout.rows_only(len(new)))
+        raise site.refusal(
+            "it interleaves steps with another axis", "Bring time to the front first."
+        )
+    had, has = _size(old[axis + 1 :]), _size(new[place + 1 :])
+    sources = [0, *(axis if index == place else None for index in range(1, len(new)))]
+    if had == has:
+        return unchanged(site, layout.select(sources))
+    if had % has == 0:
+        return Step([repeated(layout, axis, had // has).select(sources)])
+    layout, merged = packed(site, layout, [axis]), Timeline(grid=Grid()).packed
+
+    def run(call: Call) -> Tensor:
+        outputs, timeline = call(), layout.timelines[axis]
+        lengths = (call.run.lengths(timeline) * had + has - 1) // has
+        call.run.resize(merged, timeline, lengths, ops.shape(outputs)[place], (had, has))
+        return outputs
+
+    return Step([layout.at({axis: merged}).select(sources)], run, {site.x: layout}, Fill.ZEROS)
+
+
+def _size(sizes: Shape) -> int:
+    """Zero if any is unknown."""
+    return math.prod(size or 0 for size in sizes)
+
+
+def _keeps_rows(old: Shape, target: tuple[int, ...]) -> bool:
+    return target[0] == old[0] or (target[0] == -1 and _size(old[1:]) == _size(target[1:]))
+
+
+def _place_of_time(old: Shape, new: Shape, axis: int, target: tuple[Any, ...]) -> int | None:
+    before = _size(old[1:axis])
+    if not (before and _size(old[axis + 1 :])):
+        return None
+    places = [i for i in range(1, len(new)) if _size(new[1:i]) == before and _size(new[i + 1 :])]
+    if -1 in target[1:]:
+        places = [place for place in places if target[place] == -1]
+    likeliest = sorted(places, key=lambda place: (new[place] != old[axis], new[place] == 1))
+    return likeliest[0] if likeliest else None
+
+
+def _fold_or_unfold(site: Site, new: Shape) -> Step:
+    layout, old, batch = site.x.layout, site.x.shape, site.x.layout.batch
+    if list(layout.timelines) == [1] and _size(old[2:]) == _size(new[1:]) > 0:
+        rows = Folded(layout, old[1])
+
+        def fold(call: Call) -> Tensor:
+            real = masks.any_except(call.run.real(layout, rows=True), [0, 1])
+            call.run.masks[rows] = merge_leading(real)
+            return call()
+
+        return Step([Layout((rows, *[None] * (len(new) - 1)))], fold, needs=Needs.NOTHING)
+    had = 0 if layout.timelines else _size(old[1:])
+    if had and isinstance(batch, Folded) and new[1:2] == (batch.length,) and had == _size(new[2:]):
+        return unchanged(site, batch.source.select([0, 1, *[None] * (len(new) - 2)]))
+    if had and _size(new[1:]) and had % _size(new[1:]) == 0:
+        return _split_rows(site, had // _size(new[1:]))
+    raise site.refusal("it moves entries between the rows of a padded batch")
+
+
+def _split_rows(site: Site, count: int) -> Step:
+    old: Any = site.x.layout.batch
+    rows = Folded(site.x.layout.rows_only(2), count)
+
+    def run(call: Call) -> Tensor:
+        call.run.masks[rows] = ops.repeat(call.run.mask(old), count)
+        return call()
+
+    return Step([Layout((rows, *[None] * (site.ranks[0] - 1)))], run, needs=Needs.NOTHING)

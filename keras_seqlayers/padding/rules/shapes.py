@@ -1,0 +1,138 @@
+"""Layers and ops that rearrange axes."""
+
+from typing import Any
+
+import numpy as np
+from keras import ops, tree
+
+from keras_seqlayers.padding.meeting import meet
+from keras_seqlayers.padding.rules.windows import repeated, resizing
+from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step, rule, unchanged
+from keras_seqlayers.padding.timelines import Grid, Layout, Timeline
+from keras_seqlayers.types import Tensor
+
+
+@rule(layers="Permute", ops="Transpose Swapaxes Moveaxis")
+def transpose(site: Site) -> Step:
+    op = site.op
+    probe = np.zeros([0, *range(2, site.x.rank + 1)])  # its sizes name its axes
+    match type(op).__name__:
+        case "Swapaxes":
+            moved = probe.swapaxes(op.axis1, op.axis2)
+        case "Moveaxis":
+            moved = np.moveaxis(probe, op.source, op.destination)
+        case "Transpose":
+            moved = probe.transpose(op.axes)
+        case _:
+            moved = probe.transpose(0, *op.dims)
+    return unchanged(site, site.x.layout.select([probe.shape.index(n) for n in moved.shape]))
+
+
+@rule(ops="ExpandDims")
+def expand_dims(site: Site) -> Step:
+    rank, old = site.ranks[0], iter(range(site.x.rank))
+    new = site.axes(site.op.axis, rank)
+    return unchanged(
+        site, site.x.layout.select([None if a in new else next(old) for a in range(rank)])
+    )
+
+
+@rule(ops="Squeeze")
+def squeeze(site: Site) -> Step:
+    ones = [axis for axis, size in enumerate(site.x.shape) if size == 1]
+    gone = ones if site.op.axis is None else site.axes(site.op.axis)
+    if any(site.x.layout.axes[axis] for axis in gone):
+        raise site.refusal(
+            "it removes the axis of the batch or of time", "Index that axis instead."
+        )
+    return unchanged(site, site.x.layout.select([a for a in range(site.x.rank) if a not in gone]))
+
+
+@rule(layers="RepeatVector")
+def repeat_vector(site: Site) -> Step:
+    return unchanged(site, site.x.layout.select([0, None, 1]))
+
+
+@rule(ops="Repeat")
+def repeat(site: Site) -> Step:
+    if site.op.axis is None or not isinstance(site.op.repeats, int):
+        return site.planner.opaque(site)
+    (axis,), layout = site.axes(site.op.axis), site.x.layout
+    if axis in layout.timelines and not layout.is_nested:
+        return Step([repeated(layout, axis, site.op.repeats)])
+    return site.planner.opaque(site) if layout.axes[axis] else unchanged(site)
+
+
+@rule(ops="Flip")
+def flip(site: Site) -> Step:
+    layout, axes = site.x.layout.home, site.axes(site.op.axis)
+    flipped: dict[int, Any] = {a: t.flipped for a, t in layout.timelines.items() if a in axes}
+    if layout.batch_axis in axes or (flipped and layout.is_nested):
+        raise site.refusal("it reverses the rows, or a nested sequence")
+    if not flipped:
+        return unchanged(site)
+    return Step([Layout(layout.at(flipped).axes)], takes={site.x: layout}, needs=Needs.NOTHING)
+
+
+@rule(ops="Pad")
+def pad(site: Site) -> Step:
+    layout, widths = site.x.layout, np.broadcast_to(site.op.pad_width, (site.x.rank, 2))
+    axes = [axis for axis in range(layout.rank) if layout.axes[axis] and widths[axis].any()]
+    value = site.args[1] if len(site.args) > 1 else site.kwargs.get("constant_values")
+    if not axes:
+        return unchanged(site)
+    is_constant = site.op.mode == "constant" and isinstance(value or 0, int | float)
+    if len(axes) > 1 or axes[0] not in layout.timelines or not is_constant:
+        raise site.refusal("only a constant can be added at each row's own ends")
+
+    def run(call: Call, layout: Layout) -> Tensor:
+        return call(call.run.fill(call.x, layout, value or 0))
+
+    return resizing(site, axes[0], run, fill=Fill.FINITE)
+
+
+@rule(ops="Split Unstack")
+def split(site: Site) -> Step:
+    (axis,), layout = site.axes(site.op.axis), site.x.layout
+    if layout.axes[axis]:
+        return site.planner.opaque(site)
+    sources = [a for a in range(layout.rank) if a != axis or site.ranks[0] == layout.rank]
+    return Step([layout.select(sources)] * len(site.ranks), needs=Needs.NOTHING)
+
+
+@rule(ops="Stack")
+def stack(site: Site) -> Step:
+    (axis,), rank = site.axes(site.op.axis, site.ranks[0]), site.ranks[0]
+    meeting = meet(site, [(spec, [a for a in range(rank) if a != axis]) for spec in site.specs])
+    return Step([meeting.layout(range(rank))], takes=meeting.takes, needs=meeting.needs)
+
+
+@rule(layers="Concatenate", ops="Concatenate")
+def concatenate(site: Site) -> Step:
+    parts, (axis,), rank = tree.flatten(site.args[0]), site.axes(site.op.axis), site.x.rank
+    if any(
+        p.layout.batch_axis == axis or (p.layout.is_nested and p.layout.axes[axis]) for p in parts
+    ):
+        raise site.refusal("it joins padded batches, or nested sequences")
+    labels = [[(index, a) if a == axis else a for a in range(rank)] for index in range(len(parts))]
+    meeting = meet(site, list(zip(parts, labels, strict=True)))
+    if not any(part.layout.axes[axis] for part in parts):
+        return Step([meeting.layout(range(rank))], takes=meeting.takes, needs=meeting.needs)
+    # Along time, the masks are joined too. What lies between the parts' real steps is a hole.
+    joined = Timeline(grid=Grid())
+    layout = Layout(tuple(joined if a == axis else meeting.axes[a] for a in range(rank)))
+    takes = {
+        part: taken.at({axis: part.layout.home.axes[axis]}) for part, taken in meeting.takes.items()
+    }
+
+    def run(call: Call) -> Tensor:
+        def mask_of(part: Any) -> Tensor:
+            if timeline := part.layout.timelines.get(axis):
+                return call.run.mask(timeline.home)
+            shape = ops.shape(call.values[part])
+            return ops.ones((shape[layout.batch_axis], shape[axis]), "bool")
+
+        call.run.masks[joined] = ops.concatenate(list(map(mask_of, parts)), axis=1)
+        return call()
+
+    return Step([layout], run, takes)

@@ -1,0 +1,145 @@
+"""One call of a wrapper: the masks of its timelines, and moving steps between them."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.timelines import Layout, Rows, Timeline
+from keras_seqlayers.types import Tensor
+
+
+class Run:
+    """Tensors in a run carry no Keras mask, and hold finite numbers at padding unless `suspect`."""
+
+    def __init__(self) -> None:
+        self.masks: dict[Timeline | Rows, Tensor] = {}
+        self.suspect: dict[int, Tensor] = {}  # may hold NaN at padding
+        self.borrowed: dict[int, Tensor] = {}  # the caller's, with a Keras mask
+        self._zeroed: dict[int, tuple[Any, tuple[Any, ...]]] = {}
+        self._orders: dict[Timeline, Tensor] = {}
+        self._count: Callable[[], Any] | None = None
+
+    def mask(self, timeline: Timeline | Rows) -> Tensor:
+        if timeline not in self.masks and isinstance(timeline, Timeline) and timeline.recipe:
+            self.masks[timeline] = timeline.recipe(*map(self.mask, timeline.parts))
+        return self.masks[timeline]
+
+    def lengths(self, timeline: Timeline) -> Tensor:
+        """(batch, 1)."""
+        return ops.sum(ops.cast(self.mask(timeline.home), "int32"), axis=-1, keepdims=True)
+
+    def real(self, layout: Layout, *, rows: bool = False) -> Tensor | None:
+        """Which entries are real, in a shape that broadcasts. Only `rows` leaves stand-ins out."""
+        placed = [
+            masks.place(self.mask(timeline), layout.mask_axes(axis), layout.rank)
+            for axis, timeline in layout.timelines.items()
+        ]
+        if rows and isinstance(batch := layout.batch, Rows):
+            placed.append(masks.place(self.mask(batch), [layout.batch_axis or 0], layout.rank))
+        return masks.combine(*placed)
+
+    def keras_mask(self, layout: Layout) -> Tensor | None:
+        if layout.mask_span is None:
+            return None
+        mask = masks.combine(*map(self.mask, layout.timelines.values()))
+        return mask if layout.mask_span[0] == layout.batch_axis else ops.swapaxes(mask, 0, 1)
+
+    def fill(self, tensor: Tensor, layout: Layout, value: float = 0) -> Tensor:
+        """`tensor` with `value` at its padded steps."""
+        if not layout.timelines or (value == 0 and self.is_zeroed(tensor, layout)):
+            return tensor
+        filled = masks.fill(tensor, self.real(layout), value)
+        return filled if value else self.note_zeroed(filled, layout)
+
+    def note_zeroed(self, tensor: Tensor, layout: Layout) -> Tensor:
+        self._zeroed[id(tensor)] = weakref.ref(tensor), layout.axes
+        return tensor
+
+    def is_zeroed(self, tensor: Tensor, layout: Layout) -> bool:
+        reference, axes = self._zeroed.get(id(tensor), (lambda: None, ()))
+        return reference() is tensor and axes == layout.axes
+
+    def move(self, tensor: Tensor, source: Layout, target: Layout) -> Tensor:
+        """`tensor` with its steps where the timelines of `target` have them."""
+        given, batch_axis = tensor, source.batch_axis or 0
+        for axis, old in source.timelines.items():
+            new = target.timelines.get(axis, old)
+            if old is new:
+                continue
+            if old.grid is new.grid:  # the places agree
+                route = [(old, self._places)] * bool(old.unpacked)
+                route += [(new, self._order)] * bool(new.unpacked)
+            else:  # the first real steps agree, then the second, and so on
+                route = [(old, self._order)] * (not old.unpacked)
+                route += [(new, self._places)] * (not new.unpacked)
+            for timeline, indices in route:
+                tensor = take_steps(tensor, indices(timeline.home), batch_axis, axis)
+        if id(given) in self.suspect:
+            self.suspect[id(tensor)] = tensor
+        return tensor
+
+    def _order(self, timeline: Timeline) -> Tensor:
+        """The positions of the real steps, then those of the others."""
+        if timeline not in self._orders:
+            mask = self.mask(timeline)
+            steps = ops.arange(ops.shape(mask)[1], dtype="int32")
+            keys = steps + ops.cast(ops.logical_not(mask), "int32") * (2**23)
+            self._orders[timeline] = ops.argsort(ops.cast(keys, "float32"), axis=1)
+        return self._orders[timeline]
+
+    def _places(self, timeline: Timeline) -> Tensor:
+        """For each real step, how many come before it."""
+        return ops.maximum(ops.cumsum(ops.cast(self.mask(timeline), "int32"), axis=1) - 1, 0)
+
+    def resize(
+        self, new: Timeline, old: Timeline, lengths: Tensor, size: Any, scale: tuple[int, int]
+    ) -> None:
+        """Defines a timeline of `size` places, whose rows start about where they did in `old`.
+
+        Args:
+            scale: How many new steps there are for how many old ones.
+        """
+        counts = ops.cumsum(ops.cast(self.mask(old.home), "int32"), axis=1)
+        before = ops.sum(ops.cast(counts == 0, "int32"), axis=1, keepdims=True)
+        lengths = ops.where(self.lengths(old) > 0, ops.maximum(lengths, 0), 0)
+        last_start = ops.convert_to_tensor(size, "int32") - lengths
+        steps = ops.arange(size, dtype="int32") - ops.minimum(
+            before * scale[0] // scale[1], last_start
+        )
+        self.masks[new.home] = ops.logical_and(steps >= 0, steps < lengths)
+
+    def note_sequences(self, count: Callable[[], Any]) -> None:
+        """Says how many sequences are not empty. The first layer to know is the one that counts."""
+        self._count = self._count or count
+
+    def note_mask(self, mask: Tensor) -> None:
+        self.note_sequences(lambda: ops.sum(ops.cast(masks.any_except(mask, [0]), "int32")))
+
+    def sequences(self) -> Any:
+        return self._count and self._count()
+
+
+def take_steps(tensor: Tensor, indices: Tensor, batch_axis: int, time_axis: int) -> Tensor:
+    """For each row, the steps at its own `indices`, which are (batch, steps) and in range."""
+    rank = len(tensor.shape)
+    order = [batch_axis, time_axis, *(a for a in range(rank) if a not in (batch_axis, time_axis))]
+    is_turned = order != sorted(order)
+    tensor = ops.transpose(tensor, order) if is_turned else tensor
+    batch, steps = ops.shape(tensor)[:2]
+    starts = ops.arange(batch, dtype="int32")[:, None] * ops.convert_to_tensor(steps, "int32")
+    taken = ops.take(merge_leading(tensor), starts + ops.cast(indices, "int32"), axis=0)
+    return ops.transpose(taken, [order.index(axis) for axis in range(rank)]) if is_turned else taken
+
+
+def merge_leading(tensor: Tensor) -> Tensor:
+    """`tensor` with its first two axes as one."""
+    first, second, *rest = ops.shape(tensor)
+    rows = first * second
+    if keras.backend.backend() == "tensorflow" and ops.is_tensor(rows):
+        # This hides the product from tf2onnx, which would wrongly merge this reshape with the next.
+        rows = ops.abs(rows)
+    return ops.reshape(tensor, (rows, *rest))

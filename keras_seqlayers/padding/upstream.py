@@ -1,0 +1,240 @@
+"""Looks from one of our layers up a graph that no wrapper protects, to where its mask comes from.
+
+Keras drops a mask at `+`, at a convolution and after a recurrent layer. Where all that lies between
+gives the unpadded result anyway, the mask is taken back. Otherwise the layer's call is refused.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_seqlayers.padding import internals, masks
+from keras_seqlayers.padding.errors import PaddingError, describe
+from keras_seqlayers.padding.given_masks import axes_for_mask, batch_first
+from keras_seqlayers.padding.graphs import nodes_before, with_specs
+from keras_seqlayers.padding.internals import Node
+from keras_seqlayers.padding.mask_ops import MaskOf, UpstreamMask
+from keras_seqlayers.padding.planner import Planner
+from keras_seqlayers.padding.plans import Plan
+from keras_seqlayers.padding.run import Run
+from keras_seqlayers.padding.steps import END_THE_MASK, Needs, Spec
+from keras_seqlayers.padding.stock import has_own_rule, makes_masks
+from keras_seqlayers.padding.timelines import BATCH, GIVEN, Grid, Layout, Timeline
+
+_REMEDY = (
+    "Wrap it, as in `MaskZero(layer, mask_value=None)`, or convert the model with `from_keras`. "
+    + END_THE_MASK
+)
+
+
+@dataclass(frozen=True)
+class Followed:
+    """What is known of a symbolic tensor.
+
+    Attributes:
+        has_mask: Whether the Keras mask that it will carry is the right one.
+        leak: How padding has got into its values, if it has.
+        reads_as: The axes of batch and time in the output of one of our layers, masked or not.
+    """
+
+    layout: Layout
+    has_mask: bool = False
+    leak: str | None = None
+    reads_as: Layout | None = None
+
+
+def followed(tensor: keras.KerasTensor) -> Followed:
+    """Kept on each tensor, so that a model is walked once however many of our layers it has."""
+    for node in nodes_before([tensor], lambda x: hasattr(x, "_followed")):
+        for output, result in zip(node.outputs, _follow(node, _known, True), strict=True):
+            output._followed = result
+    return _known(tensor)
+
+
+def _known(tensor: keras.KerasTensor) -> Followed:
+    return getattr(tensor, "_followed", None) or Followed(Layout.plain(tensor.ndim))
+
+
+def _follow(
+    node: Node, known: Callable[[keras.KerasTensor], Followed], is_outermost: bool
+) -> list[Followed]:
+    """`is_outermost` says that the node's symbolic masks can be wired into the graph being made."""
+    tensors = [
+        x for x in tree.flatten((node.args, node.kwargs)) if isinstance(x, keras.KerasTensor)
+    ]
+    given = list(map(known, tensors))
+    padded = [each for each in given if each.layout.is_padded]
+    leak = next(filter(None, (each.leak for each in given)), None)
+    if (graph := internals.graph_of(node.op)) is not None:
+        return _follow_model(node, graph, known, is_outermost)
+    if hasattr(node.op, "mask_sources"):  # an imported graph says where its masks end
+        sources = zip(node.outputs, node.op.mask_sources, strict=True)
+        return [_through_import(y, None if i is None else given[i]) for y, i in sources]
+    specs = {id(x): Spec.of(x, each.layout.home) for x, each in zip(tensors, given, strict=True)}
+    refusals: list[str] = []
+    args, kwargs = with_specs((node.args, node.kwargs), lambda x: specs[id(x)])
+    plan = Planner(refusals.append).plan(node.op, args, kwargs, node.outputs)
+    gets_masks = all(each.has_mask for each in padded) and _is_handed_masks(node, plan)
+    is_source = not padded and makes_masks(plan.site)
+    if refusals or plan.step.needs is Needs.WRAPPER:
+        leak = leak or (
+            f"{describe(node.op)} mixes it with real steps" if padded or is_source else None
+        )
+    elif plan.step.needs is Needs.KERAS_MASK and not gets_masks:
+        leak = leak or f"{describe(node.op)} does not get the mask"
+    results = []
+    for output, layout in zip(node.outputs, plan.gives, strict=True):
+        if refusals and padded and output.shape[:2] == tensors[0].shape[:2] and output.ndim > 2:
+            layout = Layout((BATCH, Timeline(grid=Grid()), *[None] * (output.ndim - 2)))
+        mask = internals.symbolic_mask(output)
+        keeps = mask is not None and gets_masks and len(padded) <= 1 and not _reverses(node.op)
+        keeps = keeps or (has_own_rule(node.op) and gets_masks)
+        layout = _with_source(layout.home, mask if keeps and is_outermost else None)
+        reads_as = _still_reads_as(node, given) if len(node.outputs) == 1 else None
+        results.append(Followed(layout, keeps, leak, reads_as))
+    return results
+
+
+def _through_import(output: keras.KerasTensor, source: Followed | None) -> Followed:
+    keeps = source is not None and source.layout.rank == output.ndim
+    return source if source and keeps else Followed(Layout.plain(output.ndim))
+
+
+def _reverses(op: Any) -> bool:
+    return isinstance(op, keras.layers.RNN) and op.go_backwards
+
+
+def _is_handed_masks(node: Node, plan: Plan) -> bool:
+    """Beside a second tensor argument, Keras fills in only those named `<argument>_mask`."""
+    names = getattr(node.op, "call_signature_parameters", ())
+    others = [
+        key
+        for key, value in plan.site.kwargs.items()
+        if any(isinstance(x, Spec) for x in tree.flatten(value))
+    ]
+    return (
+        not others
+        or has_own_rule(node.op)
+        or f"{names[0] if names else ''}_mask" in names
+        or "mask" in others
+    )
+
+
+def _still_reads_as(node: Node, given: list[Followed]) -> Layout | None:
+    """Follows the axes of an unmasked sequence through the layers that plainly keep them."""
+    keeps_axes = (keras.layers.Dropout, keras.layers.Activation, keras.layers.Identity)
+    return given[0].reads_as if given and isinstance(node.op, keeps_axes) else None
+
+
+def _with_source(layout: Layout, mask: Any) -> Layout:
+    """Gives a timeline that a layer defines as it runs the mask that Keras has for it."""
+    span = layout.mask_span
+    if mask is None or span is None or mask.ndim != len(span) or _is_known(layout):
+        return layout
+    changes: dict[int, Any] = {}
+    for depth, axis in enumerate(a for a in span if a != layout.batch_axis):
+        old = layout.timelines[axis]
+        parts = tuple(part for part in old.parts if _has_recipe(part))
+
+        def recipe(*earlier: Any, depth: int = depth) -> Any:
+            own = mask if span[0] == layout.batch_axis else ops.swapaxes(mask, 0, 1)
+            return masks.combine(masks.any_except(own, range(depth + 2)), *earlier)
+
+        changes[axis] = Timeline(depth, old.grid, parts, recipe)
+    return layout.at(changes)
+
+
+def _has_recipe(timeline: Timeline) -> bool:
+    return all(source.recipe for source in timeline.sources)
+
+
+def _is_known(layout: Layout) -> bool:
+    return all(map(_has_recipe, layout.timelines.values()))
+
+
+def _follow_model(
+    node: Node, graph: Any, known: Callable[[keras.KerasTensor], Followed], is_outermost: bool
+) -> list[Followed]:
+    inputs = internals.flat_inputs(graph, node.args[0] if node.args else node.kwargs["inputs"])
+    facts = {
+        id(inner): known(outer)
+        for inner, outer in zip(graph.inputs, inputs, strict=False)
+        if outer is not None and outer.ndim == inner.ndim
+    }
+
+    def known_inside(tensor: keras.KerasTensor) -> Followed:
+        return facts.get(id(tensor)) or Followed(Layout.plain(tensor.ndim))
+
+    for inner in nodes_before(graph.outputs, lambda tensor: id(tensor) in facts):
+        facts.update(zip(map(id, inner.outputs), _follow(inner, known_inside, False), strict=True))
+    results = []
+    for inner, output in zip(graph.outputs, node.outputs, strict=True):
+        result = known_inside(inner)
+        span = result.layout.mask_span
+        if is_outermost and result.has_mask and span and not _is_known(result.layout):
+            mask = MaskOf(len(span), axes=span, required=True)(output)
+            result = replace(result, layout=_with_source(result.layout, mask))
+        results.append(result)
+    return results
+
+
+def mask_for(layer: Any, sequence: keras.KerasTensor) -> keras.KerasTensor | None:
+    """The mask to call one of our layers with, if the one that `sequence` carries will not do."""
+    facts = followed(sequence)
+    layout, is_old = facts.layout, layer.format_version == 1
+    expected = batch_first(layer, axes_for_mask(layer, sequence.ndim, 2))[0]
+    if contradiction := _contradiction(layer, sequence, facts, expected):
+        if not is_old:
+            raise PaddingError(contradiction)
+        return UpstreamMask(contradiction, True)(MaskOf(2, axes=sorted(expected))(sequence))
+    source = internals.node_of(sequence)
+    if not layout.timelines or (facts.has_mask and source and has_own_rule(source.op)):
+        return None
+    leak = facts.leak or (
+        None if layout.mask_span and _is_known(layout) else "its mask is lost on the way"
+    )
+    if leak is None:
+        return UpstreamMask()(Run().keras_mask(layout))
+    refusal = f"The sequence that reaches {describe(layer)} has padding, and {leak}. {_REMEDY}"
+    return UpstreamMask(refusal, is_old)(MaskOf(2, axes=sorted(expected))(sequence))
+
+
+def _contradiction(layer: Any, sequence: Any, facts: Followed, expected: list[int]) -> str | None:
+    layout = facts.layout if facts.layout.timelines else facts.reads_as
+    span = layout and layout.mask_span
+    if not layout or not span or facts.leak or len(expected) < 2:
+        return None
+    found = [layout.batch_axis, next(axis for axis in span if axis != layout.batch_axis)]
+    # With no mask, running along another axis may be meant, unless just the other has no size.
+    is_evident = facts.layout.timelines or (
+        sequence.shape[found[1]] is None and sequence.shape[expected[1]] is not None
+    )
+    if found == expected or not is_evident:
+        return None
+    return (
+        f"{describe(layer)} has data_format={layer.data_format!r}, with the batch and time on axes "
+        f"{tuple(expected)}, but its input has them on axes {tuple(found)}. Give the layers the "
+        "same `data_format`, or transpose the input."
+    )
+
+
+def note_output(
+    output: keras.KerasTensor,
+    layout: Layout,
+    reads_as: Layout | None,
+    grid: Grid,
+    carries_mask: bool,
+) -> None:
+    """Makes the output of one of our layers a source. `grid` is that of the layer's input."""
+    span = layout.mask_span
+    moved = {GIVEN: grid, GIVEN.mirror: grid.mirror}
+    fresh = {a: Timeline(t.depth, moved.get(t.grid) or Grid()) for a, t in layout.timelines.items()}
+    layout = layout.at(dict(fresh))
+    if span and carries_mask:
+        mask = MaskOf(len(span), axes=span)(output)
+        internals.set_symbolic_mask(output, mask)
+        layout = _with_source(layout, mask)
+    output._followed = Followed(layout, carries_mask, None, reads_as)

@@ -10,6 +10,8 @@ from keras_seqlayers.layers.mask_zero import MaskZero
 from keras_seqlayers.layers.time_distributed import TimeDistributedFF
 from keras_seqlayers.lstm import use_accelerators
 from keras_seqlayers.padding.errors import PaddingError
+from keras_seqlayers.padding.models.check import check_padding
+from keras_seqlayers.padding.models.conversion import from_keras
 
 __all__ = [
     "Bidirectional",
@@ -19,6 +21,8 @@ __all__ = [
     "MaskZero",
     "PaddingError",
     "TimeDistributedFF",
+    "check_padding",
+    "from_keras",
     "import_tf_graph",
     "use_accelerators",
     "verify_import",

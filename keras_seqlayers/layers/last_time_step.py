@@ -98,7 +98,7 @@ class LastTimeStep(Wrapper):
 
     def _time_axes(self, inputs: Any, kwargs: dict[str, Any]) -> list[int | None]:
         """For each flat output of `layer`, the axis that is time, whether or not it has a mask."""
-        batch_axis, time_axis = AXES[self.data_format]
+        time_axis = AXES[self.data_format][1]
         flat = tree.flatten(inputs)
         if self.layer is None:
             return [time_axis if len(x.shape) > time_axis else None for x in flat]

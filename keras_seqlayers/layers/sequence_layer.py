@@ -12,7 +12,7 @@ from keras_seqlayers.padding.boundary import Boundary, carries_mask
 from keras_seqlayers.padding.formats import AXES, length_mask, mask_axes, mask_format
 from keras_seqlayers.padding.plans import activity_loss
 from keras_seqlayers.padding.steps import Site, Step, tensors_in
-from keras_seqlayers.padding.timelines import BATCH, GIVEN, Layout, Timeline
+from keras_seqlayers.padding.timelines import BATCH, GIVEN, Axis, Layout, Timeline
 from keras_seqlayers.saved_format import VersionedLayer
 from keras_seqlayers.types import Tensor
 
@@ -113,7 +113,8 @@ class SequenceLayer(VersionedLayer):
         is_plain = getattr(self, "return_sequences", True) and getattr(
             self, "folds_time", not hasattr(self, "layer")
         )
-        roles = dict(zip(AXES[self.data_format], (BATCH, Timeline()), strict=True))
+        batch_axis, time_axis = AXES[self.data_format]
+        roles: dict[int, Axis] = {batch_axis: BATCH, time_axis: Timeline()}
         return [
             Layout(tuple(map(roles.get, range(y.ndim)))) if is_plain and y.ndim > 2 else None
             for y in tree.flatten(outputs)

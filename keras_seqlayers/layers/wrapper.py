@@ -1,9 +1,6 @@
 """The bases of the layers that hold other layers, and leave the computing to them."""
 
-import contextlib
 import inspect
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -16,7 +13,7 @@ from keras_seqlayers.padding.errors import PaddingError
 from keras_seqlayers.padding.formats import AXES, check_data_format, mask_format
 from keras_seqlayers.padding.steps import tensors_in
 from keras_seqlayers.padding.stock import certain_format, input_format
-from keras_seqlayers.padding.timelines import GIVEN
+from keras_seqlayers.padding.timelines import GIVEN, Grid
 from keras_seqlayers.types import Shape, Tensor
 
 _OWN_ARGUMENTS = ("mask", "training", "layer_options")
@@ -54,7 +51,8 @@ class Container(SequenceLayer):
         ):
             raise ValueError(
                 "The axes of `mask` after batch and time must be the first axes of a step, whose "
-                f"shape is {tuple(shape[a] for a in axes[2:])}. Received: axes {tuple(mask.shape[2:])}"
+                f"shape is {tuple(shape[a] for a in axes[2:])}. "
+                f"Received: axes {tuple(mask.shape[2:])}"
             )
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
@@ -72,7 +70,7 @@ class Container(SequenceLayer):
         mask = masks.combine(masks.masks_for(inputs, mask)[0], found)
         if mask is None:
             return None
-        options = {
+        options: dict[Grid | None, Tensor] = {
             GIVEN: mask,
             GIVEN.mirror: ops.flip(mask, AXES[mask_format(self.data_format)][1]),
         }
@@ -137,7 +135,7 @@ class Wrapper(Container):
         """Builds the wrapped layer if a shape is all that it needs. Else its first call does."""
         shapes = self.layer_input_shape(input_shape)
         if self.layer is not None and not self.layer.built and _builds_from_shape(self.layer):
-            with _keeping_masks():
+            with masks.keeping_masks():
                 self.layer.build(shapes)
 
     def layer_input_shape(self, input_shape: Any) -> Any:
@@ -179,7 +177,7 @@ class Wrapper(Container):
             return inputs
         if self.layer.built:
             return self.layer.compute_output_spec(inputs, **kwargs)
-        with _keeping_masks():
+        with masks.keeping_masks():
             return self.layer(inputs, **kwargs)
 
     def check_no_arguments(self, kwargs: dict[str, Any]) -> None:
@@ -204,19 +202,11 @@ class Wrapper(Container):
     @classmethod
     def arguments_from_config(cls, config: dict[str, Any]) -> dict[str, Any]:
         saved = config["layer"]
-        with _keeping_masks():
+        with masks.keeping_masks():
             layer = keras.saving.deserialize_keras_object(saved)
             if isinstance(layer, keras.Sequential) and not layer.built and "build_config" in saved:
                 layer.build_from_config(saved["build_config"])
         return {**config, "layer": layer}
-
-
-@contextlib.contextmanager
-def _keeping_masks() -> Iterator[None]:
-    """A model connects its layers as it is built, and they warn of masks that a wrapper keeps."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*does not support masking")
-        yield
 
 
 def check_layer(name: str, layer: Any) -> Layer:

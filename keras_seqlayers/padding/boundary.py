@@ -89,7 +89,9 @@ def _signature(layer: Any, arguments: Any, tensors: list[Tensor]) -> Any:
         if not is_tensor(leaf):
             return repr(leaf)
         rank, free = len(leaf.shape), axes_for_mask(layer, len(leaf.shape), 2)
-        free = free if rank > 2 or leaf is tensors[0] else [0]
+        is_ids = rank == 2 and not backend.is_float_dtype(leaf.dtype) and leaf.shape[1] != 1
+        free = free if rank > 2 or leaf is tensors[0] or is_ids else [0]
+        free = list(range(rank)) if internals.graph_of(layer) else free  # it declares its shapes
         sizes = [n if type(n) is int and i not in free else None for i, n in enumerate(leaf.shape)]
         same_as = next(index for index, other in enumerate(tensors) if other is leaf)
         return f"{backend.standardize_dtype(leaf.dtype)} {sizes} {same_as}"

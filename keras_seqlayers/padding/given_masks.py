@@ -83,7 +83,8 @@ def plan_given_masks(site: Site) -> Step | None:
         }
         takes[mask] = mask.layout.home.at(lined_up)
     kwargs = {key: value for key, value in site.kwargs.items() if key not in pairs}
-    rest = site.planner.plan(site.op, *substitute((site.args, kwargs), renamed), site.known_outputs)
+    args, kwargs = substitute((site.args, kwargs), renamed)
+    rest = site.planner.plan(site.op, args, kwargs, site.known_outputs)
     rest.charges = False
 
     def run(call: Call) -> Any:

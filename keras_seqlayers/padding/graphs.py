@@ -12,6 +12,7 @@ from keras_seqlayers.padding.internals import Node
 from keras_seqlayers.padding.mask_ops import UpstreamMask
 from keras_seqlayers.padding.plans import Plan
 from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Spec, Step
+from keras_seqlayers.padding.stock import has_own_rule
 from keras_seqlayers.types import Tensor
 
 
@@ -20,12 +21,12 @@ def plan_graph(site: Site) -> Step:
     planner = replace(site.planner, outer_training_wins=internals.OUTER_TRAINING_WINS)
     given = internals.flat_inputs(graph, site.args[0])
     if len(given) != len(graph.inputs) or any(
-        spec is None or spec.rank != x.ndim for spec, x in zip(given, graph.inputs, strict=True)
+        spec and spec.rank != x.ndim for spec, x in zip(given, graph.inputs, strict=True)
     ):
-        # Keras also takes inputs that are optional, or that lack a last axis of size 1.
+        # Keras also takes inputs that lack a last axis of size 1.
         return site.planner.opaque(site)
     specs = {
-        id(x): Spec(x.shape, x.dtype, spec.layout)
+        id(x): spec and Spec(x.shape, x.dtype, spec.layout)  # an optional input may be None
         for x, spec in zip(graph.inputs, given, strict=True)
     }
     inputs = list(specs.values())
@@ -38,13 +39,15 @@ def plan_graph(site: Site) -> Step:
         plans.append((plan, results))
     outputs = [specs[id(y)] for y in graph.outputs]
     gives = [spec.layout for spec in outputs]
-    if all(plan.is_plain for plan, _ in plans) and not any(s.layout.is_padded for s in given):
+    is_padded = any(spec.layout.is_padded for spec in site.specs)
+    if all(plan.is_plain for plan, _ in plans) and not is_padded and not has_own_rule(site.op):
         return Step(gives, needs=Needs.NOTHING)
 
     def run(call: Call) -> Any:
         values = {
             inner: _as_input(call, call.values[outer], inner.dtype)
             for outer, inner in zip(given, inputs, strict=True)
+            if outer
         }
         for plan, results in plans:
             computed = plan(call.run, values, call.training)
@@ -78,10 +81,14 @@ def with_specs(arguments: Any, spec_of: Callable[[keras.KerasTensor], Spec]) -> 
 
 
 def nodes_before(
-    outputs: Iterable[keras.KerasTensor], is_known: Callable[[keras.KerasTensor], bool]
+    outputs: Iterable[keras.KerasTensor],
+    is_known: Callable[[keras.KerasTensor], bool],
+    *,
+    with_wired_masks: bool = False,
 ) -> list[Node]:
-    """The nodes that lead from known tensors to `outputs`, in order and without wired masks."""
-    ordered, seen = [], set()
+    """The nodes that lead from known tensors to `outputs`, in order."""
+    ordered: list[Node] = []
+    seen: set[int] = set()
     pending: list[Any] = list(outputs)[::-1]
     while pending:
         item = pending.pop()
@@ -89,7 +96,7 @@ def nodes_before(
             ordered.append(item)
         elif not is_known(item) and id(item) not in seen and (node := internals.node_of(item)):
             seen.update(map(id, node.outputs))
-            node = _without_wired_masks(node)
+            node = node if with_wired_masks else _without_wired_masks(node)
             leaves = tree.flatten((node.args, node.kwargs))
             pending += [node, *(x for x in reversed(leaves) if isinstance(x, keras.KerasTensor))]
     return ordered

@@ -28,13 +28,32 @@ def node_of(tensor: keras.KerasTensor) -> Node | None:
     return Node(op, node.arguments.args, node.arguments.kwargs, node.outputs)
 
 
+def source_of(tensor: keras.KerasTensor) -> Any:
+    """The layer or op that gives a symbolic tensor."""
+    return tensor._keras_history[0]
+
+
 def graph_of(layer: Any) -> Any:
     """The Functional model that a model runs, or None if it runs code of its own."""
-    if isinstance(layer, keras.Sequential):
-        return layer._functional if type(layer).call is keras.Sequential.call else None
-    is_functional = isinstance(layer, keras.Model) and isinstance(layer, keras.Function)
-    owner = getattr(type(layer), "call", None).__module__ if is_functional else ""
-    return layer if owner.startswith(("keras.", "keras_seqlayers.")) else None
+    is_graph = isinstance(layer, keras.Model) and isinstance(
+        layer, keras.Sequential | keras.Function
+    )
+    if not is_graph or not type(layer).call.__module__.startswith(("keras.", "keras_seqlayers.")):
+        return None
+    return layer._functional if isinstance(layer, keras.Sequential) else layer
+
+
+def standard_inputs(graph: Any, inputs: Any) -> list[Any]:
+    """The flat inputs, in the dtypes and ranks that a Functional model declares."""
+    return graph._standardize_inputs(inputs)
+
+
+def input_structure(graph: Any) -> Any:
+    return graph._inputs_struct
+
+
+def output_structure(graph: Any) -> Any:
+    return graph._outputs_struct
 
 
 def flat_inputs(graph: Any, inputs: Any) -> list[Any]:
@@ -69,7 +88,7 @@ def is_dry_run() -> bool:
     return in_symbolic_scope()
 
 
-def variant(layer: Any, **attributes: Any) -> Any:
+def variant(layer: Any, /, **attributes: Any) -> Any:
     """A built layer with other attributes, for one call. It shares the weights and the losses.
 
     The layer itself is never changed, as other threads may be using it.
@@ -79,13 +98,17 @@ def variant(layer: Any, **attributes: Any) -> Any:
     return copy
 
 
-def without_masks(layer: Any, **attributes: Any) -> Any:
+def without_masks(layer: Any, /, **attributes: Any) -> Any:
     """A `variant` that neither passes a mask on nor warns that it does not."""
     return variant(layer, **NO_MASKS, **attributes)
 
 
 def lambda_takes_mask(layer: keras.layers.Lambda) -> bool:
     return layer._fn_expects_mask_arg
+
+
+def lambda_output_shape(layer: keras.layers.Lambda) -> Any:
+    return layer._output_shape
 
 
 def attention_window(layer: Any) -> int | None:

@@ -4,9 +4,11 @@ Keras has no public getter or setter for a tensor's mask, and under `jax.jit` it
 attribute. Calling a layer is the one route that works everywhere, so two tiny layers do it.
 """
 
+import contextlib
 import math
+import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any
 
@@ -75,6 +77,14 @@ def attach_mask(new_tensor: Tensor, mask: Tensor | None) -> Tensor:
     A cast, reshape or transpose that changes nothing may return its argument: it is not new.
     """
     return new_tensor if mask is None else _write_mask(new_tensor, mask=mask)
+
+
+@contextlib.contextmanager
+def keeping_masks() -> Iterator[None]:
+    """A model connects its layers as it is built, and they warn of masks that a wrapper keeps."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*does not support masking")
+        yield
 
 
 def sizes_agree(first: Shape, second: Shape) -> bool:

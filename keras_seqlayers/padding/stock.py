@@ -64,7 +64,7 @@ def inner_padding_value(layer: Any) -> float | None:
 
 
 def entry_padding_value(layer: Any) -> float | None:
-    """The value that marks padding in the input of a layer or model, if it starts by seeking one."""
+    """The value that marks padding in a layer's or model's input, if it starts by seeking one."""
     first = next(iter(stages(layer)), None)
     if (value := padding_value(first)) is not None or not hasattr(first, "follow_time"):
         return value

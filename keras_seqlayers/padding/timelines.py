@@ -1,4 +1,4 @@
-"""What the analysis knows of a tensor without running anything: which axes have padding, and whose."""
+"""What is known of a tensor before anything runs: which axes have padding, and whose."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace

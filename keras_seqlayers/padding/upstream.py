@@ -12,6 +12,7 @@ import keras
 from keras import ops, tree
 
 from keras_seqlayers.padding import internals, masks
+from keras_seqlayers.padding.boundary import carries_mask
 from keras_seqlayers.padding.errors import PaddingError, describe
 from keras_seqlayers.padding.given_masks import axes_for_mask, batch_first
 from keras_seqlayers.padding.graphs import nodes_before, with_specs
@@ -68,7 +69,7 @@ def _follow(
     given = list(map(known, tensors))
     padded = [each for each in given if each.layout.is_padded]
     leak = next(filter(None, (each.leak for each in given)), None)
-    if (graph := internals.graph_of(node.op)) is not None:
+    if (graph := internals.graph_of(node.op)) is not None and not has_own_rule(node.op):
         return _follow_model(node, graph, known, is_outermost)
     if hasattr(node.op, "mask_sources"):  # an imported graph says where its masks end
         sources = zip(node.outputs, node.op.mask_sources, strict=True)
@@ -92,6 +93,9 @@ def _follow(
         mask = internals.symbolic_mask(output)
         keeps = mask is not None and gets_masks and len(padded) <= 1 and not _reverses(node.op)
         keeps = keeps or (has_own_rule(node.op) and gets_masks)
+        if graph is not None and (span := layout.mask_span):  # a model from `from_keras`
+            keeps = keeps and carries_mask(node.op, layout, output.dtype)
+            mask = MaskOf(len(span), axes=span)(output) if keeps and is_outermost else None
         layout = _with_source(layout.home, mask if keeps and is_outermost else None)
         reads_as = _still_reads_as(node, given) if len(node.outputs) == 1 else None
         results.append(Followed(layout, keeps, leak, reads_as))
@@ -226,15 +230,15 @@ def note_output(
     layout: Layout,
     reads_as: Layout | None,
     grid: Grid,
-    carries_mask: bool,
+    has_mask: bool,
 ) -> None:
     """Makes the output of one of our layers a source. `grid` is that of the layer's input."""
     span = layout.mask_span
     moved = {GIVEN: grid, GIVEN.mirror: grid.mirror}
     fresh = {a: Timeline(t.depth, moved.get(t.grid) or Grid()) for a, t in layout.timelines.items()}
     layout = layout.at(dict(fresh))
-    if span and carries_mask:
+    if span and has_mask:
         mask = MaskOf(len(span), axes=span)(output)
         internals.set_symbolic_mask(output, mask)
         layout = _with_source(layout, mask)
-    output._followed = Followed(layout, carries_mask, None, reads_as)
+    output._followed = Followed(layout, has_mask, None, reads_as)

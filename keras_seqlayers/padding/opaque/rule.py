@@ -187,7 +187,9 @@ class _Trial:
             self.schedule.learn(training, watches[0], watches[2])
         if any(y is not None and not y.size for y in first.outputs):
             raise ValueError("The result is empty.")
-        return paired(*([np.shape(y) for y in outcome.outputs] for outcome in (first, other)))
+        return paired(
+            *([getattr(y, "shape", ()) for y in outcome.outputs] for outcome in (first, other))
+        )
 
     def _holds_in_every_mode(self, protection: Protection, modes: list[bool] | None = None) -> bool:
         return all(

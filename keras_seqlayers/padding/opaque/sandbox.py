@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 
 
 class _Host(keras.Layer):
-    """Keras clears the losses of the outermost layer in a call, which must not be the one on trial."""
+    """Keras clears the losses of the outermost layer, which must not be the one on trial."""
 
     def call(self, function: Any = None) -> Any:
         return function()
@@ -70,6 +70,7 @@ class Sandbox:
         if id(variable) not in self._values:
             rng, shape = np.random.default_rng(len(self._values)), tuple(variable.shape)
             count = min(math.prod(shape), _MOST_DRAWS)
+            drawn: np.ndarray
             if not backend.is_float_dtype(variable.dtype):
                 drawn = rng.integers(0, 2, count)
             elif len(shape) < 2:  # positive, as it may be a variance or a scale

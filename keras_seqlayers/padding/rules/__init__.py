@@ -20,8 +20,19 @@ from keras_seqlayers.padding.rules import (
 from keras_seqlayers.padding.steps import LAYER_RULES
 
 __all__ = [
-    *("attention", "folding", "indexing", "normalisation", "products", "recurrent"),
-    *("reductions", "reshapes", "shapes", "sources", "stepwise", "stock", "windows"),
+    "attention",
+    "folding",
+    "indexing",
+    "normalisation",
+    "products",
+    "recurrent",
+    "reductions",
+    "reshapes",
+    "shapes",
+    "sources",
+    "stepwise",
+    "stock",
+    "windows",
 ]
 
 # These have work to do even where nothing is masked.

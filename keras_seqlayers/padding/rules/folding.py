@@ -111,7 +111,7 @@ class Folding:
         if self.mask_zero or self.entry_value is not None:
             tensors = [call.values[spec] for spec in self.inputs]
             if self.mask_zero:  # what lies under a nested mask does not count
-                tensors = list(map(run.fill, tensors, map(self.takes.get, self.inputs)))
+                tensors = [run.fill(call.values[spec], self.takes[spec]) for spec in self.inputs]
             found.append(real_by_value(self.site.op.layer, tensors, self.axes, self.mask_zero))
         if not found and (self.narrows or isinstance(self.batch, Rows)):
             found.append(ops.ones([ops.shape(first)[axis] for axis in self.axes], "bool"))

@@ -41,13 +41,14 @@ def activation(site: Site) -> Step:
 
 
 @rule(
-    ops="""Abs Absolute Add Arctan BitwiseAnd BitwiseInvert BitwiseNot BitwiseOr BitwiseXor Cast Ceil
-    Celu Clip ConvertToTensor Copy Cos Cosh DivideNoNan Elu Equal Erf Erfc Exp Exp2 Expm1 Floor
-    FullLike Gelu Greater GreaterEqual HardShrink HardSigmoid HardSilu HardTanh Isfinite Isinf Isnan
-    LeakyRelu Less LessEqual LogSigmoid Logaddexp LogicalAnd LogicalNot LogicalOr LogicalXor Maximum
-    Minimum Mish Multiply NanToNum Negative NotEqual OnesLike ReLU Relu Relu6 Round SaturateCast Selu
-    Sigmoid Sign Silu Sin Sinh SoftShrink Softplus Softsign SparsePlus SparseSigmoid Square Squareplus
-    StopGradient Subtract Tan Tanh TanhShrink Threshold Trunc Where ZerosLike Arcsinh"""
+    ops="""Abs Absolute Add Arctan BitwiseAnd BitwiseInvert BitwiseNot BitwiseOr BitwiseXor Cast
+    Ceil Celu Clip ConvertToTensor Copy Cos Cosh DivideNoNan Elu Equal Erf Erfc Exp Exp2 Expm1
+    Floor FullLike Gelu Greater GreaterEqual HardShrink HardSigmoid HardSilu HardTanh Isfinite
+    Isinf Isnan LeakyRelu Less LessEqual LogSigmoid Logaddexp LogicalAnd LogicalNot LogicalOr
+    LogicalXor Maximum Minimum Mish Multiply NanToNum Negative NotEqual OnesLike ReLU Relu Relu6
+    Round SaturateCast Selu Sigmoid Sign Silu Sin Sinh SoftShrink Softplus Softsign SparsePlus
+    SparseSigmoid Square Squareplus StopGradient Subtract Tan Tanh TanhShrink Threshold Trunc
+    Where ZerosLike Arcsinh"""
 )
 def broadcast(site: Site, fill: Fill = Fill.FINITE) -> Step:
     rank = max(spec.rank for spec in site.specs)

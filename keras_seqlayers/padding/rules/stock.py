@@ -8,9 +8,9 @@ from keras_seqlayers.padding.steps import Needs, Site, Step, rule
     AdaptiveMaxPooling1D AdaptiveMaxPooling2D AdaptiveMaxPooling3D MelSpectrogram STFTSpectrogram
     AugMix AutoContrast CenterCrop ContrastLimitedAdaptiveHistogramEqualization Equalization
     MaxNumBoundingBoxes RandAugment RandomColorDegeneration RandomColorJitter RandomContrast
-    RandomCrop RandomElasticTransform RandomErasing RandomFlip RandomGaussianBlur RandomPerspective
-    RandomRotation RandomSharpness RandomShear RandomTranslation RandomZoom Resizing
-    TextVectorization GRUCell LSTMCell SimpleRNNCell StackedRNNCells"""
+    RandomCrop RandomElasticTransform RandomErasing RandomFlip RandomGaussianBlur
+    RandomPerspective RandomRotation RandomSharpness RandomShear RandomTranslation RandomZoom
+    Resizing TextVectorization GRUCell LSTMCell SimpleRNNCell StackedRNNCells"""
 )
 def whole_rows(site: Site) -> Step:
     """These treat each row by itself, but in a way that depends on its size."""
@@ -22,7 +22,8 @@ def whole_rows(site: Site) -> Step:
 
 @rule(
     layers="""RandomBrightness RandomGrayscale RandomHue RandomInvert RandomPosterization
-    RandomSaturation Solarization Hashing HashedCrossing IntegerLookup StringLookup CategoryEncoding"""
+    RandomSaturation Solarization Hashing HashedCrossing IntegerLookup StringLookup
+    CategoryEncoding"""
 )
 def each_pixel_or_token(site: Site) -> Step:
     layout, mode = site.x.layout, getattr(site.op, "output_mode", "int")

@@ -18,7 +18,7 @@ class _Along(NamedTuple):
     """Where time lies in the input of a layer that has spatial axes."""
 
     axis: int
-    index: int  # among the spatial axes
+    spatial: int  # its place among the spatial axes
 
 
 def _along(site: Site) -> _Along | None:
@@ -68,7 +68,7 @@ def _sliding(
     site: Site, along: _Along, width: int, run: Callable[[Call, Tensor, Tensor], Tensor]
 ) -> Step:
     """`run(call, x, real)` makes the call so that entries which are not real play no part."""
-    axis, stride, padding = along.axis, site.op.strides[along.index], site.op.padding
+    axis, stride, padding = along.axis, site.op.strides[along.spatial], site.op.padding
     if width == stride == 1:
         return unchanged(site)
     if padding != "same":  # no real output looks past its row's end
@@ -117,7 +117,7 @@ def _sliding(
 def convolution(site: Site) -> Step:
     if (along := _along(site)) is None:
         return unchanged(site)
-    width = (site.op.kernel_size[along.index] - 1) * site.op.dilation_rate[along.index] + 1
+    width = (site.op.kernel_size[along.spatial] - 1) * site.op.dilation_rate[along.spatial] + 1
     return _sliding(site, along, width, lambda call, x, real: call(masks.fill(x, real)))
 
 
@@ -138,16 +138,16 @@ def pooling(site: Site) -> Step:
         share = call(masks.fill(ops.ones_like(x), real))
         return call(masks.fill(x, real)) / masks.fill(share, share > 0, 1)
 
-    return _sliding(site, along, site.op.pool_size[along.index], pool_real)
+    return _sliding(site, along, site.op.pool_size[along.spatial], pool_real)
 
 
 @rule(layers="Conv1DTranspose Conv2DTranspose Conv3DTranspose")
 def transposed_convolution(site: Site) -> Step:
     if (along := _along(site)) is None:
         return unchanged(site)
-    layer, stride = site.op, site.op.strides[along.index]
+    layer, stride = site.op, site.op.strides[along.spatial]
     keeps_length = layer.padding == "same" and layer.output_padding is None
-    if stride == 1 and (keeps_length or layer.kernel_size[along.index] == 1):
+    if stride == 1 and (keeps_length or layer.kernel_size[along.spatial] == 1):
         layout = Layout(packed(site, site.x.layout, [along.axis]).axes)
         return Step([layout], takes={site.x: layout}, fill=Fill.ZEROS)
     return resizing(site, along.axis, scale=(stride, 1))
@@ -158,7 +158,7 @@ def margins(site: Site) -> Step:
     """These act at each row's own ends."""
     widths: Any = getattr(site.op, "cropping", None) or site.op.padding
     along = _along(site)
-    if along is None or not any(widths if site.x.rank == 3 else widths[along.index]):
+    if along is None or not any(widths if site.x.rank == 3 else widths[along.spatial]):
         return unchanged(site)
     return resizing(site, along.axis)
 
@@ -166,7 +166,7 @@ def margins(site: Site) -> Step:
 @rule(layers="UpSampling1D UpSampling2D UpSampling3D")
 def upsampling(site: Site) -> Step:
     along, size = _along(site), site.op.size
-    factor = 1 if along is None else size if isinstance(size, int) else size[along.index]
+    factor = 1 if along is None else size if isinstance(size, int) else size[along.spatial]
     interpolation = getattr(site.op, "interpolation", "nearest")
     if along is None or factor == 1:
         return unchanged(site)

@@ -1,0 +1,169 @@
+"""Makes a padding-safe copy of a stock Keras model."""
+
+from typing import Any
+
+import keras
+from keras import layers, tree
+
+from keras_seqlayers.layers.bidirectional import Bidirectional
+from keras_seqlayers.layers.block_lstm import BlockLSTM
+from keras_seqlayers.layers.mask_zero import MaskZero
+from keras_seqlayers.layers.time_distributed import TimeDistributedFF
+from keras_seqlayers.layers.wrapper import Wrapper
+from keras_seqlayers.padding import internals, masks
+from keras_seqlayers.padding.errors import describe
+from keras_seqlayers.padding.graphs import nodes_before
+from keras_seqlayers.padding.models.copies import WRAP_INSTEAD, blank_copy, copy_state
+from keras_seqlayers.padding.models.protected import ProtectedFunctional, ProtectedSequential
+from keras_seqlayers.padding.stock import stock_class
+
+_MODEL_METHODS = {
+    *("call", "train_step", "test_step", "predict_step"),
+    *("compute_loss", "compute_metrics", "predict"),
+}
+_LSTM_OPTIONS = [
+    *("units", "return_sequences", "return_state", "go_backwards", "stateful"),
+    *("dropout", "recurrent_dropout"),
+    *(
+        f"{weight}_{option}"
+        for weight in ("kernel", "recurrent", "bias")
+        for option in ("initializer", "regularizer", "constraint")
+    ),
+]
+
+
+def from_keras(model: keras.Model) -> keras.Model:
+    """Returns a copy of `model` whose results padding cannot change.
+
+    The copy has the same weights and layer names, and the same results on data without padding.
+    Our layers take the place of `LSTM`, `Bidirectional`, `TimeDistributed` and `Masking` where
+    they compute the same. All other layers stay, and are protected as `MaskZero` protects them.
+    Padding is what the model already masks, with `Masking` or `Embedding(mask_zero=True)`, or
+    what a `mask` argument says. `model` is left as it was, and the copy is not compiled.
+
+    Args:
+        model: A built Sequential or Functional model.
+
+    Raises:
+        PaddingError: If padding would reach a layer that cannot be protected.
+
+    Example:
+        >>> stages = [keras.layers.Masking(), keras.layers.GlobalMaxPooling1D()]
+        >>> safe = from_keras(keras.Sequential([keras.Input((None, 1)), *stages]))
+        >>> float(safe(np.array([[[-1.0], [-3.0], [0.0]]]))[0, 0])
+        -1.0
+    """
+    if isinstance(model, keras.Sequential) and not model.built:
+        raise ValueError(
+            "`model` must be built. Start it with a `keras.Input`, or call it once. "
+            f"Received: model={model!r}"
+        )
+    if not _is_plain_graph(model):
+        raise ValueError(
+            "`model` must be a Sequential or Functional model with no `call` or training step of "
+            f"its own. {WRAP_INSTEAD} Received: model={model!r}"
+        )
+    conversion = _Conversion()
+    with masks.keeping_masks():
+        copy = conversion.graph(model, ProtectedSequential, ProtectedFunctional)
+    copy_state([*conversion.pairs.values(), (model, copy)])
+    copy.check_rules()
+    return copy
+
+
+def _is_plain_graph(model: Any) -> bool:
+    methods = (getattr(type(model), name) for name in _MODEL_METHODS)
+    return internals.graph_of(model) is not None and all(
+        method.__module__.startswith(("keras.", ProtectedFunctional.__module__))
+        for method in methods
+    )
+
+
+class _Conversion:
+    """Converts each layer once, so that a shared one stays shared."""
+
+    def __init__(self) -> None:
+        self.pairs: dict[int, tuple[Any, Any]] = {}  # each layer comes after those that it holds
+
+    def graph(self, model: Any, sequential: Any, functional: Any) -> Any:
+        graph = internals.graph_of(model)
+        made = {id(x): _input_like(x) for x in graph.inputs}
+        nodes = nodes_before(graph.outputs, lambda tensor: id(tensor) in made)
+        if isinstance(model, keras.Sequential):
+            stages = [self.layer(node.op, node.args[0]) for node in nodes]
+            return sequential([*made.values(), *stages], name=model.name)
+
+        def converted(structure: Any) -> Any:
+            return tree.map_structure(lambda leaf: made.get(id(leaf), leaf), structure)
+
+        for node in nodes:
+            is_layer = isinstance(node.op, keras.Layer)
+            op = self.layer(node.op, next(iter(node.args), None)) if is_layer else node.op
+            outputs = op(*converted(node.args), **converted(node.kwargs))
+            made.update(zip(map(id, node.outputs), tree.flatten(outputs), strict=True))
+        ends = internals.input_structure(graph), internals.output_structure(graph)
+        return functional(*map(converted, ends), name=model.name)
+
+    def layer(self, layer: Any, inputs: Any = None) -> Any:
+        if id(layer) not in self.pairs:
+            copy = self._convert(layer, inputs)
+            self.pairs[id(layer)] = layer, copy
+        return self.pairs[id(layer)][1]
+
+    def _convert(self, layer: Any, inputs: Any) -> Any:
+        kind = type(layer)
+        common = {"name": layer.name, "activity_regularizer": layer.activity_regularizer}
+        if _is_plain_graph(layer):
+            return self.graph(layer, keras.Sequential, keras.Model)
+        if kind is layers.LSTM and _is_standard(layer):
+            options = {name: getattr(layer, name) for name in _LSTM_OPTIONS}
+            options |= {"seed": layer.cell.seed, "dtype": layer.dtype_policy}
+            return BlockLSTM(forget_bias=0, **options, **common)
+        if kind in (layers.Bidirectional, Bidirectional):
+            forward, backward = self.layer(layer.forward_layer), self.layer(layer.backward_layer)
+            both = Bidirectional(forward, layer.merge_mode, backward, **common)
+            both.forward_layer = forward  # the constructor copies a layer that is not built
+            return both
+        if kind is layers.TimeDistributed:
+            folds = _acts_row_by_row(layer.layer)
+            return (TimeDistributedFF if folds else kind)(self.layer(layer.layer), **common)
+        if kind is layers.Masking and _masks_whole_steps(layer, inputs):
+            return MaskZero(mask_value=layer.mask_value, **common)
+        if isinstance(layer, Wrapper) and layer.layer is not None:
+            config = internals.variant(layer, layer=None).get_config()
+            del config["format_version"]
+            return kind(**kind.arguments_from_config(config) | {"layer": self.layer(layer.layer)})
+        return blank_copy(layer)
+
+
+def _input_like(x: keras.KerasTensor) -> keras.KerasTensor:
+    source = internals.source_of(x)
+    if not isinstance(source, layers.InputLayer):
+        raise ValueError(f"The model starts at the output of {describe(source)}. {WRAP_INSTEAD}")
+    return layers.InputLayer.from_config(source.get_config()).output
+
+
+def _is_standard(lstm: layers.LSTM) -> bool:
+    """Whether `BlockLSTM` has its equations, in training too."""
+    drops_gates_apart = lstm.cell.implementation == 1 and (lstm.dropout or lstm.recurrent_dropout)
+    return (
+        lstm.activation is keras.activations.tanh
+        and lstm.recurrent_activation is keras.activations.sigmoid
+        and lstm.use_bias
+        and not drops_gates_apart
+    )
+
+
+def _acts_row_by_row(layer: Any) -> bool:
+    """Whether one call on all steps gives what Keras's call on each step does."""
+    return all(
+        (stock_class(part) or hasattr(part, "follow_time") or _is_plain_graph(part))
+        and not isinstance(part, layers.BatchNormalization | layers.ActivityRegularization)
+        and not (part.activity_regularizer or getattr(part, "stateful", False))
+        for part in (layer, *internals.sublayers(layer))
+    )
+
+
+def _masks_whole_steps(masking: layers.Masking, inputs: Any) -> bool:
+    """`Masking` looks along the last axis alone, and casts its input."""
+    return getattr(inputs, "ndim", None) == 3 and inputs.dtype == masking.compute_dtype

@@ -1,0 +1,83 @@
+"""Copies of layers that share nothing with them."""
+
+import inspect
+import tempfile
+from typing import Any
+
+import keras
+from keras import layers
+
+from keras_seqlayers.padding import internals
+from keras_seqlayers.padding.errors import describe
+
+WRAP_INSTEAD = "`MaskZero(model, mask_value=None)` protects a model without copying it."
+
+
+def blank_copy(layer: Any) -> Any:
+    """A layer like `layer`, with no weights yet. Its classes need not be registered."""
+    if type(layer) is layers.Lambda:
+        options = {"mask": layer.mask, "arguments": layer.arguments, "dtype": layer.dtype_policy}
+        shape = internals.lambda_output_shape(layer)
+        return layers.Lambda(layer.function, shape, name=layer.name, **options)
+    parts = [layer, *internals.sublayers(layer)]
+    held = [*parts, *(value for part in parts for value in vars(part).values() if callable(value))]
+    kinds = [each if inspect.isfunction(each) else type(each) for each in held]
+    known = {kind.__name__: kind for kind in kinds if not kind.__module__.startswith("keras.")}
+    try:
+        config = layer.get_config()
+        if (activation := vars(layer).get("activation")) in known.values():
+            config["activation"] = activation  # as a config, a lambda loses its globals
+        with keras.saving.custom_object_scope(known):
+            return type(layer).from_config(config)
+    except Exception as error:  # a custom layer's config can fail in any way
+        raise ValueError(
+            f"{describe(layer)} cannot be copied from its config. Give it a `get_config` and a "
+            f"`from_config`, as saving needs too. Or: {WRAP_INSTEAD}"
+        ) from error
+
+
+def copy_state(pairs: list[tuple[Any, Any]]) -> None:
+    """Gives each copy all that its layer has learnt. Inner layers come before their holders."""
+    converted = {id(layer) for layer, _ in pairs}
+    copies: dict[int, Any] = {}
+    for layer, copy in reversed(pairs):  # a holder's `trainable` overwrites those inside it
+        copy.trainable = layer.trainable
+        if any(id(inner) in converted for inner in internals.sublayers(layer, recursive=False)):
+            continue
+        if type(layer) is type(copy):
+            _copy_parts(layer, copy)
+        if [w.shape for w in layer.weights] != [w.shape for w in copy.weights]:
+            raise ValueError(f"The config of {describe(layer)} gives other weights. {WRAP_INSTEAD}")
+        for weight, new in zip(layer.weights, copy.weights, strict=True):
+            if copies.setdefault(id(weight), new) is not new:
+                _refuse_to_untie(layer)
+            new.assign(weight)
+            new.trainable = weight.trainable
+        if getattr(layer, "stateful", False):
+            for state, new in zip(layer.states, copy.states, strict=True):
+                new.assign(state)
+    for layer, copy in pairs:
+        if len(layer.weights) != len(copy.weights):
+            _refuse_to_untie(layer)
+
+
+def _refuse_to_untie(layer: Any) -> None:
+    raise ValueError(
+        f"{describe(layer)} shares weights with another layer in a way that no config shows, so "
+        f"in a copy they would train apart. {WRAP_INSTEAD}"
+    )
+
+
+def _copy_parts(layer: Any, copy: Any) -> None:
+    """Vocabularies and adapted statistics travel as they do when a model is saved."""
+    parts = ([each, *internals.sublayers(each)] for each in (layer, copy))
+    for part, new in zip(*parts, strict=False):
+        new.trainable = part.trainable
+        if part.built and new.built:
+            store: dict[str, Any] = {}
+            part.save_own_variables(store)
+            new.load_own_variables(store)
+        if hasattr(part, "save_assets"):
+            with tempfile.TemporaryDirectory() as folder:
+                part.save_assets(folder)
+                new.load_assets(folder)

@@ -6,6 +6,7 @@ import re
 import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import contenders
@@ -112,8 +113,40 @@ def time_distributed(shape, training):
         "stock TimeDistributed": keras.layers.TimeDistributed(keras.layers.Dense(units)),
     }
     steps = {name: contenders.layer_step(layer, batch, training) for name, layer in layers.items()}
+    masked = ksl.TimeDistributedFF(keras.layers.Dense(units))
+    steps["masked"] = contenders.layer_step(masked, make_batch(shape, "ragged"), training)
     first = {name: milliseconds(step) for name, step in steps.items()}
     return {"first": first, "later": interleaved(steps)}
+
+
+def padding_cost(shape, training):
+    """What protection costs on right-padded rows, through the calls that users make."""
+    features, units = shape[2:]
+    layers, x = keras.layers, make_batch(shape, "ragged").x
+
+    def front_end():
+        return [
+            *(layers.Conv1D(units, 5, 2, "same"), layers.BatchNormalization(), layers.ReLU()),
+            *(layers.Conv1D(units, 3, 1, "same", activation="relu"), layers.MaxPooling1D(2)),
+            layers.Conv1D(units, 3, 1, "same"),
+        ]
+
+    stacks = {
+        "front end": front_end(),
+        "wrapped front end": [ksl.MaskZero(keras.Sequential(front_end()))],
+        "Dense": [layers.Dense(units)],
+        "masked TimeDistributedFF": [ksl.MaskZero(), ksl.TimeDistributedFF(layers.Dense(units))],
+    }
+    steps = {}
+    for name, stack in stacks.items():
+        model = keras.Sequential([keras.Input((None, features)), *stack])
+        model.compile("adam", "mse")
+        y = np.ones_like(model.predict_on_batch(x))
+        steps[name] = (
+            partial(model.train_on_batch, x, y) if training else partial(model.predict_on_batch, x)
+        )
+        steps[name]()
+    return interleaved(steps)
 
 
 if __name__ == "__main__":

@@ -134,6 +134,17 @@ def time_distributed(options):
     table("Training Dense over 200 steps, in milliseconds", rows)
 
 
+def padding_cost(options):
+    rows = []
+    for backend in options.backends:
+        jobs = [
+            ("padding_cost", {"shape": (32, 200, 128, 128), "training": t}) for t in MODES.values()
+        ]
+        for mode, times in zip(MODES, measure(backend, *jobs), strict=True):
+            rows.append({"Backend": backend, "Mode": mode, **times})
+    table("The cost of protection from padding, in milliseconds", rows)
+
+
 PARTS = {
     part.__name__: part
     for part in (
@@ -143,6 +154,7 @@ PARTS = {
         trailing_padding,
         footprint,
         time_distributed,
+        padding_cost,
     )
 }
 

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+from keras import ops
 
 import keras_seqlayers as ksl
 from tests.lstm.reference import assert_close, normal
@@ -57,7 +58,19 @@ def per_step():
     return keras.Model([x], ksl.TimeDistributedFF(keras.layers.Dense(1))(x))
 
 
+def converted():
+    """Left padding and holes are moved aside for the strides, and the stock layers get masks."""
+    layers = keras.layers
+    x = keras.Input((None, 3), name="in0")
+    y = layers.Conv1D(2, 3, 2, "same")(layers.Masking(-9.0)(x))
+    y = layers.MaxPooling1D(2, 1, "same")(layers.GroupNormalization(1)(y))
+    y = layers.Bidirectional(layers.LSTM(2, return_sequences=True), "sum")(y) + y
+    y = layers.MultiHeadAttention(1, 2)(y, layers.Dense(2)(y))
+    return ksl.from_keras(keras.Model([x], ops.mean(y, axis=1) + y[:, -1]))
+
+
 MODELS = [
+    (converted, lambda *size: [np.nan_to_num(features(*size)[0], nan=-9)]),
     (classifier, features),
     (nested_tagger, words),
     (gates_from_lengths, features_and_lengths),

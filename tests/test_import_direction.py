@@ -9,7 +9,7 @@ pytestmark = pytest.mark.one_backend
 
 PACKAGE = Path(__file__).parents[1] / "keras_seqlayers"
 # Each may import only those after it.
-PARTS = ["cli", "convert", "runtime", "layers", "lstm"]
+PARTS = ["cli", "convert", "runtime", "padding.models", "layers", "padding", "lstm"]
 STAGES = [
     *("inspection", "verify", "importer", "building", "folds", "lowering", "symbolic"),
     *("prepare", "readers", "graph", "report", "errors"),
@@ -42,9 +42,12 @@ def within(name, *packages):
 @pytest.mark.parametrize("order", [PARTS, [f"convert.{part}" for part in STAGES]])
 def test_no_part_imports_an_earlier_one(order):
     for index, part in enumerate(order):
-        names = [name for module, name in IMPORTS if within(module, part)]
+        earlier = order[:index]
+        names = [
+            n for module, n in IMPORTS if within(module, part) and not within(module, *earlier)
+        ]
         assert names
-        assert [name for name in names if within(name, *order[:index])] == []
+        assert [name for name in names if within(name, *earlier)] == []
 
 
 @pytest.mark.parametrize(
@@ -66,5 +69,7 @@ def test_only_the_importer_and_the_recurrence_import_a_backend():
         assert [module for module in modules if not within(module, *parts)] == []
 
 
-def test_only_the_public_api_of_keras_is_imported():
-    assert [pair for pair in IMPORTS if within(pair[1], "keras.src")] == []
+def test_one_module_holds_all_that_is_private_to_keras():
+    assert {module for module, name in IMPORTS if within(name, "keras.src")} == {
+        "padding.internals"
+    }

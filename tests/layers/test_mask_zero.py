@@ -244,7 +244,7 @@ def test_no_mask_is_echoed_onto_a_pooled_output_of_the_masks_shape():
             lambda: MaskZero(layers.GRU(1), data_format="time_major"),
             "'channels_last'.*'time_major'",
         ),
-        (lambda: MaskZero()([X, X]), "must be one tensor"),
+        (lambda: MaskZero(mask_value=[0, 1, 2])([X, X]), "one for each of the 2 inputs"),
         (lambda: MaskZero()(X, initial_state=[X]), "has none.*initial_state"),
     ],
 )

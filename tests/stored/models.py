@@ -4,7 +4,8 @@ Usage: python -m tests.stored.models write FOLDER
        python -m tests.stored.models check FOLDER...
 
 Each `format_*` folder was written by the release that introduced that format, on the oldest Keras
-that it supports, and never changes.
+that it supports, and never changes. `format_1/lets_padding_in.keras` holds what format 2 refuses:
+a convolution between two of our layers, a wrapped sort over time, and formats that disagree.
 """
 
 import os
@@ -71,7 +72,28 @@ def imported_whole_batch(rng):
     return graph.imported(), arrays
 
 
-MODELS = [tagger, gates, imported_loops, imported_whole_batch]
+def converted(rng):
+    """A stock model with a nested one, through `from_keras`."""
+    ids, layers = keras.Input((None,), dtype="int32"), keras.layers
+    front = keras.Sequential(
+        [layers.Embedding(3, 2, mask_zero=True), layers.Conv1D(2, 3, 2, "same")]
+    )
+    h = front(ids)
+    model = keras.Model([ids], layers.LSTM(2)(h + layers.Dense(2)(h)))
+    return ksl.from_keras(randomised(model, rng)), [rng.integers(0, 3, (3, 6), "int32")]
+
+
+def residual_images(rng):
+    """Time on another axis, a mask that is taken back after a sum, and one that is ended."""
+    x, layers = keras.Input((2, None, 1)), keras.layers
+    front = keras.Sequential([layers.Permute((2, 1, 3)), layers.Reshape((-1, 2))])
+    h = ksl.MaskZero(front, time_axis=2)(x)
+    y = ksl.MaskZero(mask_value=None, keep_mask=False)(h + ksl.BlockLSTM(2)(h))
+    values = rng.normal(size=(3, 2, 5, 1)) * (rng.random((3, 1, 5, 1)) < 0.7)
+    return randomised(keras.Model([x], ksl.LastTimeStep()(y)), rng), [values.astype("float32")]
+
+
+MODELS = [tagger, gates, imported_loops, imported_whole_batch, converted, residual_images]
 
 
 def predict(model, inputs):
@@ -88,9 +110,11 @@ def write(folder):
 
 
 def check(folder):
-    for make in MODELS:
-        model = keras.saving.load_model(folder / f"{make.__name__}.keras", safe_mode=True)
-        arrays, count = list(np.load(folder / f"{make.__name__}.npz").values()), len(model.inputs)
+    paths = sorted(folder.glob("*.keras"))
+    assert paths
+    for path in paths:
+        model = keras.saving.load_model(path, safe_mode=True)
+        arrays, count = list(np.load(path.with_suffix(".npz")).values()), len(model.inputs)
         for got, want in zip(predict(model, arrays[:count]), arrays[count:], strict=True):
             assert got.shape == want.shape
             np.testing.assert_allclose(got, want, atol=1e-5, equal_nan=False)

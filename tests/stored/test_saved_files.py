@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -19,6 +20,14 @@ BACKENDS = ["tensorflow", "jax", "torch"]
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_files_of_every_format_give_their_outputs(version):
     models.check(HERE / f"format_{version}")
+
+
+def test_an_old_model_that_lets_padding_in_says_so_and_can_be_saved_again(tmp_path):
+    with pytest.warns(UserWarning, match="only its results on data without padding are right"):
+        model = keras.saving.load_model(HERE / "format_1" / "lets_padding_in.keras")
+    model.save(tmp_path / "lets_padding_in.keras")
+    shutil.copy(HERE / "format_1" / "lets_padding_in.npz", tmp_path)
+    models.check(tmp_path)
 
 
 @pytest.mark.one_backend

@@ -65,8 +65,8 @@ def from_keras(model: keras.Model) -> keras.Model:
         )
     conversion = _Conversion()
     with masks.keeping_masks():
-        copy = conversion.graph(model, ProtectedSequential, ProtectedFunctional)
-    copy_state([*conversion.pairs.values(), (model, copy)])
+        copy = conversion.layer(model)
+    copy_state(list(conversion.pairs.values()))
     copy.check_rules()
     return copy
 
@@ -85,13 +85,13 @@ class _Conversion:
     def __init__(self) -> None:
         self.pairs: dict[int, tuple[Any, Any]] = {}  # each layer comes after those that it holds
 
-    def graph(self, model: Any, sequential: Any, functional: Any) -> Any:
+    def _graph(self, model: Any) -> Any:
         graph = internals.graph_of(model)
         made = {id(x): _input_like(x) for x in graph.inputs}
         nodes = nodes_before(graph.outputs, lambda tensor: id(tensor) in made)
         if isinstance(model, keras.Sequential):
             stages = [self.layer(node.op, node.args[0]) for node in nodes]
-            return sequential([*made.values(), *stages], name=model.name)
+            return ProtectedSequential([*made.values(), *stages], name=model.name)
 
         def converted(structure: Any) -> Any:
             return tree.map_structure(lambda leaf: made.get(id(leaf), leaf), structure)
@@ -102,7 +102,8 @@ class _Conversion:
             outputs = op(*converted(node.args), **converted(node.kwargs))
             made.update(zip(map(id, node.outputs), tree.flatten(outputs), strict=True))
         ends = internals.input_structure(graph), internals.output_structure(graph)
-        return functional(*map(converted, ends), name=model.name)
+        order = [layer.name for layer in model.layers]
+        return ProtectedFunctional(*map(converted, ends), name=model.name, layer_order=order)
 
     def layer(self, layer: Any, inputs: Any = None) -> Any:
         if id(layer) not in self.pairs:
@@ -114,16 +115,16 @@ class _Conversion:
         kind = type(layer)
         common = {"name": layer.name, "activity_regularizer": layer.activity_regularizer}
         if _is_plain_graph(layer):
-            return self.graph(layer, keras.Sequential, keras.Model)
+            return self._graph(layer)
         if kind is layers.LSTM and _is_standard(layer):
             options = {name: getattr(layer, name) for name in _LSTM_OPTIONS}
             options |= {"seed": layer.cell.seed, "dtype": layer.dtype_policy}
             return BlockLSTM(forget_bias=0, **options, **common)
         if kind in (layers.Bidirectional, Bidirectional):
             forward, backward = self.layer(layer.forward_layer), self.layer(layer.backward_layer)
-            both = Bidirectional(forward, layer.merge_mode, backward, **common)
-            both.forward_layer = forward  # the constructor copies a layer that is not built
-            return both
+            if not forward.built:  # or the constructor would copy it
+                forward.build(next(iter(layer.forward_layer.get_build_config().values())))
+            return Bidirectional(forward, layer.merge_mode, backward, **common)
         if kind is layers.TimeDistributed:
             folds = _acts_row_by_row(layer.layer)
             return (TimeDistributedFF if folds else kind)(self.layer(layer.layer), **common)

@@ -45,11 +45,25 @@ class _Protected:
 
 @register
 class ProtectedFunctional(_Protected, keras.Model):
-    """What `from_keras` makes of a Functional model."""
+    """What `from_keras` makes of a Functional model.
+
+    Args:
+        layer_order: The layers' names. Keras orders layers, and so weights, by their depth in the
+            graph, which the masks that our layers wire in would change.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        places = {name: index for index, name in enumerate(kwargs.pop("layer_order", ()))}
+        vars(self)["_places"] = places  # the base class reads `layers` before it takes attributes
         super().__init__(*args, **kwargs)
         self._boundary = Boundary()
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        return sorted(super().layers, key=lambda layer: self._places.get(layer.name, 0))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "layer_order": list(self._places)}
 
 
 @register
@@ -59,3 +73,7 @@ class ProtectedSequential(_Protected, keras.Sequential):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._boundary = Boundary()
+
+    def build(self, input_shape: Any = None) -> None:
+        with masks.keeping_masks():
+            super().build(input_shape)

@@ -152,7 +152,7 @@ class Protection:
         op = internals.variant(op, activity_regularizer=None) if is_trial else op
         attributes = {} if has_own_compute_mask(op) else internals.NO_MASKS
         if intercept is None or not internals.sublayers(op):
-            return internals.variant(op, **attributes)
+            return internals.variant(op, call=op.call, **attributes)  # which may set attributes
         return intercepted(op, intercept, **attributes)
 
     def _mask_found(self, call: Call, spec: Spec, narrowing: Narrowing) -> Tensor:
@@ -218,6 +218,8 @@ class Protection:
                 output = run.move(output, layout.at({axis: old.packed}), layout.at({axis: old}))
                 mask = run.move(mask, Layout((BATCH, old.packed)), Layout((BATCH, old)))
                 mask = ops.logical_and(mask, run.mask(old))
+            elif timeline.parts and self.found:  # a trial cannot draw what the layer looks for
+                mask = ops.logical_and(mask, run.mask(timeline.parts[0]))
             run.masks[timeline] = mask
         if layout.timelines:
             run.suspect[id(output)] = output

@@ -61,9 +61,10 @@ def test_passes_do_not_import_one_another(folder, runner):
     assert [pair for pair in IMPORTS if pair[0] in passes and within(pair[1], *passes)] == []
 
 
-def test_only_the_importer_and_the_recurrence_import_a_backend():
+def test_only_the_importer_and_the_accelerators_import_a_backend():
     others = ["lstm", "convert.verify.precision"]
-    allowed = {"tensorflow": ["convert", "lstm"], "jax": others, "torch": others}
+    allowed = {"tensorflow": ["convert", "lstm"], "jax": others}
+    allowed["torch"] = [*others, "padding.on_torch"]
     for backend, parts in allowed.items():
         modules = {module for module, name in IMPORTS if within(name, backend)}
         assert [module for module in modules if not within(module, *parts)] == []

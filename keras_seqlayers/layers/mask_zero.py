@@ -114,7 +114,7 @@ class MaskZero(Wrapper):
 
     def found_padding(self, inputs: Any) -> Tensor | None:
         value, first = self._values(inputs)[0], tree.flatten(inputs)[0]
-        return None if value is None else masks.any_except(masks.differs(first, value), self._axes)
+        return None if value is None else masks.steps_other_than(value, first, self._axes)
 
     def follow_time(self, site: Site) -> Step:
         specs = tree.flatten(site.args[0])
@@ -129,8 +129,7 @@ class MaskZero(Wrapper):
         def run(call: Call) -> Any:
             run = call.run
             found = {
-                s: masks.any_except(masks.differs(call.values[s], v), self._axes)
-                for s, v in values.items()
+                s: masks.steps_other_than(v, call.values[s], self._axes) for s, v in values.items()
             }
             for spec, narrowed in narrowings.items():
                 narrowed.apply(

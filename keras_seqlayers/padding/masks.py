@@ -16,7 +16,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_seqlayers.lstm import export
+from keras_seqlayers.lstm import accelerators, export
 from keras_seqlayers.padding.formats import AXES
 from keras_seqlayers.types import Shape, Tensor
 
@@ -136,11 +136,30 @@ def place(mask: Tensor, axes: Sequence[int], rank: int) -> Tensor:
 
 def fill(tensor: Tensor, real: Tensor, value: float = 0) -> Tensor:
     """A new tensor with `value` where `real` is false. It selects, as a product would keep NaN."""
+    if value == 0 and (fast := _accelerator(tensor)) and ops.is_tensor(real) and real.is_cpu:
+        return fast.KeepReal.apply(tensor, real)
     filler = ops.zeros((), tensor.dtype) if value == 0 else ops.full((), value, tensor.dtype)
     return export.where(real, tensor, filler)
 
 
-def differs(inputs: Tensor, value: float) -> Tensor:
+def _accelerator(tensor: Tensor) -> Any:
+    if keras.backend.backend() != "torch" or not accelerators.are_enabled():
+        return None
+    from keras_seqlayers.padding import on_torch
+
+    return on_torch if on_torch.serves(tensor) else None
+
+
+def steps_other_than(value: float, inputs: Tensor, axes: Sequence[int]) -> Tensor:
+    """Whether any entry is not `value`, for each place along these axes, in this order."""
+    others = [axis for axis in range(len(inputs.shape)) if axis not in axes]
+    if others and not math.isnan(value) and (fast := _accelerator(inputs)):
+        found = fast.any_differs(inputs, value, others)
+        return any_except(found, [sorted(axes).index(axis) for axis in axes])
+    return any_except(_differs(inputs, value), axes)
+
+
+def _differs(inputs: Tensor, value: float) -> Tensor:
     """Where `inputs` is not `value`, compared in its own dtype. NaN matches NaN."""
     dtype = keras.backend.standardize_dtype(inputs.dtype)
     if keras.backend.is_float_dtype(dtype):

@@ -17,12 +17,16 @@ _enabled = True
 
 
 def use_accelerators(enabled: bool) -> None:
-    """Turn BlockLSTM's accelerators on (the default) or off, leaving the `keras.ops` code.
+    """Turn the accelerators on (the default) or off, leaving the `keras.ops` code.
 
     A model that has already been traced keeps its choice until it is compiled again.
     """
     global _enabled
     _enabled = bool(enabled)
+
+
+def are_enabled() -> bool:
+    return _enabled
 
 
 def run(

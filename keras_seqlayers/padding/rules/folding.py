@@ -180,11 +180,9 @@ def real_by_value(
 ) -> Tensor | None:
     """The steps that are not all zero, if that is asked for, and not all padding to `layer`."""
     value = entry_padding_value(layer) if len(inputs) == 1 else None
-    found = [] if value is None else [masks.any_except(masks.differs(inputs[0], value), axes)]
+    found = [] if value is None else [masks.steps_other_than(value, inputs[0], axes)]
     if mask_zero:
-        found.append(
-            reduce(ops.logical_or, (masks.any_except(masks.differs(x, 0), axes) for x in inputs))
-        )
+        found.append(reduce(ops.logical_or, (masks.steps_other_than(0, x, axes) for x in inputs)))
     return masks.combine(*found)
 
 

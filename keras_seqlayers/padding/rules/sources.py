@@ -33,7 +33,7 @@ def masking(site: Site) -> Step:
 
     def run(call: Call) -> Tensor:
         x = site.op.dtype_policy.convert_input(call.x, site.op.autocast, site.op.input_dtype)
-        found = masks.any_except(masks.differs(x, site.op.mask_value), narrowed.axes)
+        found = masks.steps_other_than(site.op.mask_value, x, narrowed.axes)
         narrowed.apply(call.run, found)
         return masks.fill(x, call.run.real(narrowed.after, rows=len(narrowed.axes) == 1))
 

@@ -1,0 +1,53 @@
+"""The accelerators for masks equal the portable code, on tensors large enough to use them."""
+
+import keras
+import numpy as np
+import pytest
+
+from keras_seqlayers.padding import masks
+from tests.layers.helpers import normal
+
+if keras.backend.backend() != "torch":
+    pytest.skip("Torch's accelerators", allow_module_level=True)
+
+import torch
+
+from keras_seqlayers.padding import on_torch
+
+REAL = torch.tensor(normal(8, 64, 1) > 0)
+
+
+def awkward(dtype, seed=0):
+    x = torch.tensor(normal(64, 8, 70, seed=seed)).to(dtype).transpose(0, 1)
+    x[:, ::3, 0], x[:, 1::7, 1] = np.nan, -np.inf
+    assert on_torch.serves(x)
+    return x
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_values_and_two_derivatives_are_those_of_a_selection(dtype):
+    def results(select):
+        x, upstream = (awkward(dtype, seed).requires_grad_() for seed in (0, 1))
+        y = select(x)
+        (gradient,) = torch.autograd.grad(y, x, upstream, create_graph=True)
+        return y, gradient, torch.autograd.grad(gradient, upstream, x.detach())
+
+    expected = results(lambda x: torch.where(REAL, x, 0))
+    torch.testing.assert_close(
+        results(lambda x: masks.fill(x, REAL)), expected, rtol=0, atol=0, equal_nan=True
+    )
+
+
+def test_it_steps_aside_under_a_transform():
+    x = awkward(torch.float32)
+    mapped = torch.func.vmap(lambda each: masks.fill(each, REAL))(x[None])
+    torch.testing.assert_close(mapped[0], torch.where(REAL, x, 0), equal_nan=True)
+
+
+@pytest.mark.parametrize("value", [0, -999.1, np.inf])
+@pytest.mark.parametrize("axes", [(0, 1), (1, 0)])
+def test_padding_is_found_by_its_value(value, axes):
+    x = torch.where(REAL, awkward(torch.float16), value)
+    x[0, :2], x[0, 0, 5] = value, np.nan
+    expected = (x.numpy() != np.float16(value)).any(axis=2).transpose(axes)
+    np.testing.assert_array_equal(masks.steps_other_than(value, x, axes), expected)

@@ -23,6 +23,15 @@ class Meeting(NamedTuple):
     def layout(self, labels: Sequence[Hashable]) -> Layout:
         return Layout(tuple(self.axes.get(label) for label in labels))
 
+    def packed(self, site: Site) -> "Meeting":
+        """The same, with the real steps of every timeline at the front."""
+        axes = {
+            label: axis.packed if isinstance(axis, Timeline) else axis
+            for label, axis in self.axes.items()
+        }
+        takes = {spec: packed(site, x, range(x.rank)) for spec, x in self.takes.items()}
+        return Meeting(axes, takes, Needs.WRAPPER)
+
 
 def meet(site: Site, operands: Sequence[tuple[Spec, Sequence[Hashable]]]) -> Meeting:
     """Gives the axes that have the same label, as in an einsum, one timeline."""
@@ -66,6 +75,9 @@ def _common(site: Site, column: list[tuple[Spec, int]]) -> Axis:
                 f"{spec.layout.mixed_by} has already mixed in",
                 "Give that sequence the mask too, as in `MaskZero(layer, None)(x, mask=mask)`.",
             )
+    # A sequence of one step is broadcast, so it has no say in where the result's steps lie.
+    longer = [spec.layout.timelines.get(axis) for spec, axis in column if spec.shape[axis] != 1]
+    timelines = [timeline for timeline in longer if timeline] or timelines
     grids = [timeline.grid for timeline in timelines]
     grid = GIVEN if GIVEN in grids else grids[0]
     on_grid = [timeline for timeline in timelines if timeline.grid is grid]
@@ -73,7 +85,7 @@ def _common(site: Site, column: list[tuple[Spec, int]]) -> Axis:
     common = intersection(on_grid)
     if len(set(grids)) > 1 and common.depth:
         raise site.refusal("it combines nested sequences whose steps do not line up")
-    stays_packed = all(t.unpacked for t in timelines) or len(set(grids)) > 1
+    stays_packed = all(timeline.is_packed for timeline in timelines) or len(set(grids)) > 1
     return common.packed if stays_packed and not unmasked else common
 
 

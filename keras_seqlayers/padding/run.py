@@ -1,7 +1,7 @@
 """One call of a wrapper: the masks of its timelines, and moving steps between them."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -68,19 +68,31 @@ class Run:
         given, batch_axis = tensor, source.batch_axis or 0
         for axis, old in source.timelines.items():
             new = target.timelines.get(axis, old)
-            if old is new:
-                continue
-            if old.grid is new.grid:  # the places agree
-                route = [(old, self._places)] * bool(old.unpacked)
-                route += [(new, self._order)] * bool(new.unpacked)
-            else:  # the first real steps agree, then the second, and so on
-                route = [(old, self._order)] * (not old.unpacked)
-                route += [(new, self._places)] * (not new.unpacked)
-            for timeline, indices in route:
-                tensor = take_steps(tensor, indices(timeline.home), batch_axis, axis)
+            for indices in self._route(old, new):
+                tensor = take_steps(tensor, indices, batch_axis, axis)
         if id(given) in self.suspect:
             self.suspect[id(tensor)] = tensor
         return tensor
+
+    def _route(self, old: Timeline, new: Timeline) -> Iterator[Tensor]:
+        """The indices to take, one after the other, to get from one timeline to another."""
+        if old is new:
+            return
+        if old.grid is new.grid:  # the places agree
+            if old.is_packed:
+                yield self._places(old.home)
+            if new.is_packed:
+                yield self._order(new.home)
+            return
+        # The first real steps agree, then the second, and so on. The padded sizes need not.
+        had, has = (ops.shape(self.mask(timeline.home))[1] for timeline in (old, new))
+        last = ops.convert_to_tensor(had, "int32") - 1
+        if not old.is_packed:
+            yield self._order(old)
+        if not new.is_packed:
+            yield ops.minimum(self._places(new), last)
+        elif not (type(had) is type(has) is int and had == has):
+            yield ops.minimum(ops.arange(has, dtype="int32")[None], last)
 
     def _order(self, timeline: Timeline) -> Tensor:
         """The positions of the real steps, then those of the others."""
@@ -107,9 +119,8 @@ class Run:
         before = ops.sum(ops.cast(counts == 0, "int32"), axis=1, keepdims=True)
         lengths = ops.where(self.lengths(old) > 0, ops.maximum(lengths, 0), 0)
         last_start = ops.convert_to_tensor(size, "int32") - lengths
-        steps = ops.arange(size, dtype="int32") - ops.minimum(
-            before * scale[0] // scale[1], last_start
-        )
+        start = ops.minimum(before * scale[0] // scale[1], last_start)
+        steps = ops.arange(size, dtype="int32") - start
         self.masks[new.home] = ops.logical_and(steps >= 0, steps < lengths)
 
     def note_sequences(self, count: Callable[[], Any]) -> None:
@@ -124,7 +135,7 @@ class Run:
 
 
 def take_steps(tensor: Tensor, indices: Tensor, batch_axis: int, time_axis: int) -> Tensor:
-    """For each row, the steps at its own `indices`, which are (batch, steps) and in range."""
+    """For each row, the steps at its own `indices`, which are (batch or 1, steps) and in range."""
     rank = len(tensor.shape)
     order = [batch_axis, time_axis, *(a for a in range(rank) if a not in (batch_axis, time_axis))]
     is_turned = order != sorted(order)

@@ -56,9 +56,15 @@ class Timeline:
     def home(self) -> "Timeline":
         return self.unpacked or self
 
+    @property
+    def is_packed(self) -> bool:
+        return self.unpacked is not None
+
     @cached_property
     def packed(self) -> "Timeline":
-        return self if self.unpacked else Timeline(self.depth, self.grid, (self,), _packed, self)
+        if self.is_packed:
+            return self
+        return Timeline(self.depth, self.grid, parts=(self,), recipe=_packed, unpacked=self)
 
     @cached_property
     def flipped(self) -> "Timeline":

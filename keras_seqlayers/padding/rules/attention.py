@@ -2,21 +2,22 @@
 
 from typing import Any
 
-from keras import tree
+from keras import ops, tree
 
-from keras_seqlayers.padding import internals
-from keras_seqlayers.padding.meeting import meet, packed, require_axes
+from keras_seqlayers.padding import internals, masks
+from keras_seqlayers.padding.meeting import meet, require_axes
 from keras_seqlayers.padding.steps import Call, Needs, Site, Spec, Step, rule
-from keras_seqlayers.padding.timelines import Layout, Timeline
+from keras_seqlayers.padding.timelines import Axis, Layout, Timeline
+from keras_seqlayers.types import Tensor
 
 
 @rule(layers="MultiHeadAttention GroupedQueryAttention Attention AdditiveAttention")
 def attention(site: Site) -> Step:
     is_single_head = tree.is_nested(site.args[0])
-    given = (
-        site.args[0] if is_single_head else (site.x, site.kwargs["value"], site.kwargs.get("key"))
-    )
-    query, *memory = filter(None, given)
+    if is_single_head:
+        query, *memory = site.args[0]
+    else:
+        query, *memory = filter(None, (site.x, site.kwargs["value"], site.kwargs.get("key")))
     layouts = [spec.layout for spec in (query, *memory)]
     is_charged = any(part.activity_regularizer for part in internals.sublayers(site.op))
     if not any(layout.timelines for layout in layouts) and not is_charged:
@@ -27,21 +28,14 @@ def attention(site: Site) -> Step:
         require_axes(site, spec, 0, [1])
 
     allowed = site.kwargs.get("attention_mask")
-    operands: list[tuple[Spec, Any]] = [(query, "bqf"), *((spec, "bkg") for spec in memory)]
-    if query in memory:  # self-attention
-        operands = [(spec, "bqf") for spec, _ in operands]
     key_label = "q" if query in memory else "k"
+    operands: list[tuple[Spec, Any]] = [(query, ["b", "q", query])]
+    operands += [(spec, ["b", key_label, spec]) for spec in memory]
     if isinstance(allowed, Spec):
         labels = ["b", "h", "q", key_label] if allowed.rank == 4 else ["b", "q", key_label]
         operands.append((allowed, labels[-allowed.rank :]))
-    meeting = meet(
-        site,
-        [
-            (spec, [*labels[:-1], id(spec)] if spec is not allowed else labels)
-            for spec, labels in operands
-        ],
-    )
-    axes, takes = dict(meeting.axes), dict(meeting.takes)
+    meeting = meet(site, operands)
+    axes, takes = meeting.axes, meeting.takes
 
     # These count positions. Causal self-attention needs only their order.
     is_causal = site.kwargs.get("use_causal_mask") and axes["q"] is not axes[key_label]
@@ -49,14 +43,11 @@ def attention(site: Site) -> Step:
     if counts:
         if isinstance(allowed, Spec) and not allowed.layout.timelines:
             return site.planner.opaque(site)
-        takes = {spec: packed(site, layout, range(layout.rank)) for spec, layout in takes.items()}
-        axes = {label: a.packed if isinstance(a, Timeline) else a for label, a in axes.items()}
+        axes, takes, _ = meeting.packed(site)
     rows, columns, batch = axes["q"], axes[key_label], axes["b"]
 
     def run(call: Call) -> Any:
-        first, second = (
-            call.run.mask(t) if isinstance(t, Timeline) else None for t in (rows, columns)
-        )
+        first, second = _mask(call, rows), _mask(call, columns)
         if is_single_head:
             return call.with_masks(mask=[first, second])
         return call.with_masks(query_mask=first, value_mask=second)
@@ -65,3 +56,35 @@ def attention(site: Site) -> Step:
     gives = [Layout((batch, rows, *[None] * (site.ranks[0] - 2))), Layout(scores)]
     needs = Needs.WRAPPER if counts or meeting.needs is Needs.WRAPPER else Needs.KERAS_MASK
     return Step(gives[: len(site.ranks)], run, takes, needs=needs)
+
+
+def _mask(call: Call, axis: Axis) -> Tensor | None:
+    return call.run.mask(axis) if isinstance(axis, Timeline) else None
+
+
+@rule(ops="DotProductAttention")
+def dot_product_attention(site: Site) -> Step:
+    """Its arguments are (batch, time, heads, features)."""
+    query, key, value = site.args[:3]
+    has_more = any(site.kwargs.get(name) is not None for name in ("bias", "mask"))
+    if has_more or any(spec.layout.is_nested for spec in site.specs):
+        return site.planner.opaque(site)
+    for spec in query, key, value:
+        require_axes(site, spec, 0, [1])
+    key_label = "q" if query in (key, value) else "k"
+    operands = [(query, ["b", "q"]), (key, ["b", key_label]), (value, ["b", key_label])]
+    meeting = meet(site, operands).packed(site)
+
+    def run(call: Call) -> Tensor:
+        if (real := _mask(call, meeting.axes[key_label])) is None:
+            return call()
+        batch, queries, heads, _ = ops.shape(call.x)
+        keys = ops.arange(ops.shape(real)[1], dtype="int32")
+        # An empty row attends to its first step, since attending to none may give NaN.
+        allowed = masks.place(ops.logical_or(real, ops.equal(keys, 0)), [0, 3], 4)
+        if site.op.is_causal:  # not every backend takes both this flag and a mask
+            allowed = ops.logical_and(allowed, keys <= ops.arange(queries, dtype="int32")[:, None])
+        allowed = ops.broadcast_to(allowed, (batch, heads, queries, ops.shape(real)[1]))
+        return call(op=internals.variant(site.op, is_causal=False), mask=allowed)
+
+    return Step([meeting.layout(["b", "q", "heads", "features"])], run, meeting.takes)

@@ -6,12 +6,12 @@ from keras import ops
 
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.meeting import packed
-from keras_seqlayers.padding.run import take_steps
+from keras_seqlayers.padding.run import Run, take_steps
 from keras_seqlayers.padding.steps import Call, Needs, Site, Step, rule
 from keras_seqlayers.padding.timelines import Grid, Layout, Timeline
 from keras_seqlayers.types import Tensor
 
-_ALL = slice(None)
+_ALL, _REVERSED = slice(None), slice(None, None, -1)
 
 
 @rule(ops="GetItem")
@@ -33,9 +33,7 @@ def _index(site: Site, key: list[Any]) -> Step:
         item is None or item is ... or isinstance(item, int | slice) for item in key
     ):
         return site.planner.opaque(site)
-    key = key if ... in key else [*key, ...]
-    rest = site.x.rank - sum(item is not None and item is not ... for item in key)
-    key[key.index(...) : key.index(...) + 1] = [_ALL] * rest
+    key = _spelled_out(key, site.x.rank)
     counter = iter(range(site.x.rank))
     axes = [None if item is None else next(counter) for item in key]
     items = {axis: item for axis, item in zip(axes, key, strict=True) if axis is not None}
@@ -65,6 +63,13 @@ def _index(site: Site, key: list[Any]) -> Step:
     return Step([layout.at(new).select(sources)], run, {site.x: layout})
 
 
+def _spelled_out(key: list[Any], rank: int) -> list[Any]:
+    """`key` with an item for each axis, and no ellipsis."""
+    place = key.index(...) if ... in key else len(key)
+    named = sum(item is not None and item is not ... for item in key)
+    return [*key[:place], *[_ALL] * (rank - named), *key[place + 1 :]]
+
+
 def _single(item: int | slice) -> int | None:
     """The index, if an item picks one step."""
     if isinstance(item, int):
@@ -73,30 +78,41 @@ def _single(item: int | slice) -> int | None:
     return start if item.step in (None, 1) and item.stop == (start + 1 or None) else None
 
 
+def _forwards(item: slice) -> slice:
+    """A slice that runs backwards, as one of the reversed sequence. Any other stays."""
+    if (item.step or 1) > 0:
+        return item
+    start, stop = (None if index is None else -1 - index for index in (item.start, item.stop))
+    return slice(start, stop, -item.step)
+
+
 def _sliced(site: Site, timeline: Timeline, item: slice) -> Timeline:
-    if item == slice(None, None, -1):
+    if item == _REVERSED:
         return timeline.flipped.packed
-    if (item.step or 1) < 0 or (item.start or 0) < 0 < (item.stop or 0):
+    forwards = _forwards(item)
+    if (forwards.start or 0) < 0 < (forwards.stop or 0):
         raise site.refusal(f"the slice {item} may hold more steps of a row than of the batch")
     return Timeline(grid=Grid()).packed
+
+
+def _slice_sources(run: Run, old: Timeline, new: Timeline, item: slice) -> Tensor:
+    """The step of `old` that each step of `new` comes from. Defines the mask of `new`."""
+    forwards, lengths = _forwards(item), run.lengths(old)
+    size, stride = ops.shape(run.mask(old)[:, forwards])[1], forwards.step or 1
+    start, stop = _bound(forwards.start or 0, lengths), _bound(forwards.stop, lengths)
+    if item != _REVERSED:  # whose mask is the mirror image
+        run.resize(new, old, (stop - start + stride - 1) // stride, size, (1, stride))
+    sources = start + ops.arange(size, dtype="int32") * stride
+    return sources if forwards is item else lengths - 1 - sources
 
 
 def _cut(call: Call, x: Tensor, layout: Layout, axis: int, item: Any, new: Any) -> Tensor:
     old, batch_axis = layout.timelines[axis], layout.batch_axis or 0
     lengths = call.run.lengths(old)
-    if (index := _single(item)) is not None:
-        sources = lengths + index if index < 0 else ops.zeros_like(lengths) + index
+    if (index := _single(item)) is None:
+        sources = _slice_sources(call.run, old, new, item)
     else:
-        size = ops.shape(call.run.mask(old)[:, slice(item.start, item.stop, abs(item.step or 1))])[
-            1
-        ]
-        steps, stride = ops.arange(size, dtype="int32"), item.step or 1
-        if stride < 0:
-            sources = lengths - 1 - steps
-        else:
-            start, stop = _bound(item.start or 0, lengths), _bound(item.stop, lengths)
-            sources = start + steps * stride
-            call.run.resize(new, old, (stop - start + stride - 1) // stride, size, (1, stride))
+        sources = index + (lengths if index < 0 else ops.zeros_like(lengths))
     exists = ops.logical_and(sources >= 0, sources < lengths)
     taken = take_steps(x, ops.where(exists, sources, 0), batch_axis, axis)
     return masks.fill(taken, masks.place(exists, [batch_axis, axis], layout.rank))

@@ -26,9 +26,8 @@ def batch(site: Site) -> Step:
 
     # Keras's own masked statistics fail with one channel, or with channels that are not last.
     is_served = layer.axis % layout.rank == layout.rank - 1 == 2 and site.x.shape[-1] != 1
-    return Step(
-        [layout], run, {site.x: layout}, needs=Needs.KERAS_MASK if is_served else Needs.WRAPPER
-    )
+    needs = Needs.KERAS_MASK if is_served else Needs.WRAPPER
+    return Step([layout], run, {site.x: layout}, needs=needs)
 
 
 def _train(layer: Any, inputs: Tensor, real: Tensor) -> Tensor:
@@ -95,12 +94,8 @@ def groups(site: Site) -> Step:
 
     def run(call: Call) -> Tensor:
         shape = list(ops.shape(call.x))
-        split = [
-            *shape[:channels],
-            layer.groups,
-            shape[channels] // layer.groups,
-            *shape[channels + 1 :],
-        ]
+        split = shape.copy()
+        split[channels : channels + 1] = layer.groups, shape[channels] // layer.groups
         x, real = ops.reshape(call.x, split), ops.expand_dims(call.run.real(layout), channels)
         mean, variance = moments(x, real, [a for a in range(1, len(split)) if a != channels])
         x = (ops.cast(x, mean.dtype) - mean) * ops.rsqrt(variance + layer.epsilon)
@@ -112,9 +107,8 @@ def groups(site: Site) -> Step:
 def _affine(layer: Any, x: Tensor, axes: Sequence[int], scale: Any, offset: Any) -> Tensor:
     def placed(weight: Any) -> Tensor:
         sizes = dict(zip(axes, weight.shape, strict=True))
-        return ops.reshape(
-            ops.cast(weight, x.dtype), [sizes.get(a, 1) for a in range(len(x.shape))]
-        )
+        shape = [sizes.get(axis, 1) for axis in range(len(x.shape))]
+        return ops.reshape(ops.cast(weight, x.dtype), shape)
 
     x = x if scale is None else x * placed(scale)
     return ops.cast(x if offset is None else x + placed(offset), layer.compute_dtype)

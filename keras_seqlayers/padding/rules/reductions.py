@@ -6,7 +6,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from keras import backend, ops
+from keras import backend, layers, ops
 
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.meeting import aligned, meet, packed, require_axes
@@ -147,6 +147,8 @@ def softmax_over(site: Site, axes: list[int]) -> Step:
         step = unchanged(site, layout)
         # With a sequence's Keras mask, the layer would broadcast it against the last axes.
         step.takes, step.run = meeting.takes, Call.with_masks if allowed else step.run
+        if stock_class(site.op) is layers.Softmax and layout.timelines and not allowed:
+            step.needs = Needs.WRAPPER
         return step
 
     def run(call: Call) -> Tensor:

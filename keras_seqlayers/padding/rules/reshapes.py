@@ -33,19 +33,24 @@ def reshape(site: Site) -> Step:
         return _fold_or_unfold(site, new)
     if not layout.timelines:
         return unchanged(site, layout.rows_only(len(new)))
-    target = (None, *getattr(site.op, "target_shape", (-1,))) if target is None else target
+    if target is None:
+        target = (None, *getattr(site.op, "target_shape", (-1,)))
     axis, *others = layout.timelines
+    if others:
+        return site.planner.opaque(site)
     is_turned = getattr(site.op, "data_format", None) == "channels_first" and len(old) > 2
-    place = None if others or is_turned else _place_of_time(old, new, axis, tuple(target))
-    if place is None:
-        if others:
-            return site.planner.opaque(site)
-        is_flatten = not hasattr(site.op, "target_shape") and len(new) == 2
-        if -1 not in target[1:] or (is_flatten and None not in old[1:]):
-            return sees_zeros(site, layout.rows_only(len(new)))
-        raise site.refusal(
-            "it interleaves steps with another axis", "Bring time to the front first."
-        )
+    place = None if is_turned else _place_of_time(old, new, axis, tuple(target))
+    if place is not None:
+        return _regroup(site, axis, place)
+    is_flatten = not hasattr(site.op, "target_shape") and len(new) == 2
+    if -1 not in target[1:] or (is_flatten and None not in old[1:]):
+        return sees_zeros(site, layout.rows_only(len(new)))
+    raise site.refusal("it interleaves steps with another axis", "Bring time to the front first.")
+
+
+def _regroup(site: Site, axis: int, place: int) -> Step:
+    """Time goes from `axis` to `place`, and a step from `had` entries to `has`."""
+    layout, old, new = site.x.layout, site.x.shape, tuple(site.outputs[0].shape)
     had, has = _size(old[axis + 1 :]), _size(new[place + 1 :])
     sources = [0, *(axis if index == place else None for index in range(1, len(new)))]
     if had == has:
@@ -55,12 +60,24 @@ def reshape(site: Site) -> Step:
     layout, merged = packed(site, layout, [axis]), Timeline(grid=Grid()).packed
 
     def run(call: Call) -> Tensor:
-        outputs, timeline = call(), layout.timelines[axis]
+        timeline = layout.timelines[axis]
+        outputs = call(_padded_to_multiple(call.x, axis, has // math.gcd(had, has)))
         lengths = (call.run.lengths(timeline) * had + has - 1) // has
         call.run.resize(merged, timeline, lengths, ops.shape(outputs)[place], (had, has))
         return outputs
 
     return Step([layout.at({axis: merged}).select(sources)], run, {site.x: layout}, Fill.ZEROS)
+
+
+def _padded_to_multiple(x: Tensor, axis: int, multiple: int) -> Tensor:
+    """The length of a batch need not divide as those of its rows do."""
+    size = ops.shape(x)[axis]
+    if type(size) is int and size % multiple == 0:
+        return x
+    steps = ops.arange((size + multiple - 1) // multiple * multiple, dtype="int32")
+    exists = steps < size
+    longer = ops.take(x, ops.where(exists, steps, 0), axis)
+    return masks.fill(longer, masks.place(exists, [axis], len(x.shape)))
 
 
 def _size(sizes: Shape) -> int:

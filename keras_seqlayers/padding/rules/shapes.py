@@ -7,6 +7,7 @@ from keras import ops, tree
 
 from keras_seqlayers.padding.meeting import meet
 from keras_seqlayers.padding.rules.windows import repeated, resizing
+from keras_seqlayers.padding.run import take_steps
 from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step, rule, unchanged
 from keras_seqlayers.padding.timelines import Grid, Layout, Timeline
 from keras_seqlayers.types import Tensor
@@ -32,9 +33,8 @@ def transpose(site: Site) -> Step:
 def expand_dims(site: Site) -> Step:
     rank, old = site.ranks[0], iter(range(site.x.rank))
     new = site.axes(site.op.axis, rank)
-    return unchanged(
-        site, site.x.layout.select([None if a in new else next(old) for a in range(rank)])
-    )
+    sources = [None if axis in new else next(old) for axis in range(rank)]
+    return unchanged(site, site.x.layout.select(sources))
 
 
 @rule(ops="Squeeze")
@@ -81,14 +81,35 @@ def pad(site: Site) -> Step:
     value = site.args[1] if len(site.args) > 1 else site.kwargs.get("constant_values")
     if not axes:
         return unchanged(site)
-    is_constant = site.op.mode == "constant" and isinstance(value or 0, int | float)
-    if len(axes) > 1 or axes[0] not in layout.timelines or not is_constant:
-        raise site.refusal("only a constant can be added at each row's own ends")
+    if len(axes) > 1 or axes[0] not in layout.timelines:
+        raise site.refusal("it adds rows to a padded batch, or steps along two axes")
+    if site.op.mode != "constant":
+        return _mirrored(site, axes[0], widths)
+    if not isinstance(value or 0, int | float):
+        raise site.refusal("only a number can be added at each row's own ends")
 
     def run(call: Call, layout: Layout) -> Tensor:
         return call(call.run.fill(call.x, layout, value or 0))
 
     return resizing(site, axes[0], run, fill=Fill.FINITE)
+
+
+def _mirrored(site: Site, axis: int, widths: np.ndarray) -> Step:
+    """Each row is mirrored at its own ends. Only "symmetric" repeats the steps there."""
+    before, after = widths[axis].tolist()
+    others = [(0, 0) if a == axis else tuple(pair) for a, pair in enumerate(widths.tolist())]
+    repeats = int(site.op.mode == "symmetric")
+
+    def run(call: Call, layout: Layout) -> Tensor:
+        lengths = call.run.lengths(layout.timelines[axis])
+        steps = ops.arange(ops.shape(call.x)[axis] + before + after, dtype="int32") - before
+        period = ops.maximum(2 * (lengths - 1 + repeats), 1)
+        phase = ops.mod(steps, period)
+        sources = ops.minimum(phase, period - repeats - phase)
+        x = take_steps(call.x, sources, layout.batch_axis or 0, axis)
+        return ops.pad(x, others, site.op.mode) if np.any(others) else x
+
+    return resizing(site, axis, run, fill=Fill.FINITE)
 
 
 @rule(ops="Split Unstack")
@@ -109,11 +130,11 @@ def stack(site: Site) -> Step:
 
 @rule(layers="Concatenate", ops="Concatenate")
 def concatenate(site: Site) -> Step:
-    parts, (axis,), rank = tree.flatten(site.args[0]), site.axes(site.op.axis), site.x.rank
-    if any(
-        p.layout.batch_axis == axis or (p.layout.is_nested and p.layout.axes[axis]) for p in parts
-    ):
-        raise site.refusal("it joins padded batches, or nested sequences")
+    parts, rank = tree.flatten(site.args[0]), site.x.rank
+    (axis,) = site.axes(site.op.axis)
+    for given in (part.layout for part in parts):
+        if given.batch_axis == axis or (given.is_nested and given.axes[axis]):
+            raise site.refusal("it joins padded batches, or nested sequences")
     labels = [[(index, a) if a == axis else a for a in range(rank)] for index in range(len(parts))]
     meeting = meet(site, list(zip(parts, labels, strict=True)))
     if not any(part.layout.axes[axis] for part in parts):

@@ -194,4 +194,4 @@ def repeated(layout: Layout, axis: int, factor: int) -> Layout:
         return ops.take(mask, steps // factor, axis=-1)
 
     new = Timeline(old.depth, Grid(), (old.home,), repeat)
-    return Layout(layout.at({axis: new.packed if old.unpacked else new}).axes)
+    return Layout(layout.at({axis: new.packed if old.is_packed else new}).axes)

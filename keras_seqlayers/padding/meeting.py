@@ -12,6 +12,7 @@ from keras_seqlayers.padding.timelines import (
     Rows,
     Timeline,
     intersection,
+    longest,
 )
 
 
@@ -75,17 +76,16 @@ def _common(site: Site, column: list[tuple[Spec, int]]) -> Axis:
                 f"{spec.layout.mixed_by} has already mixed in",
                 "Give that sequence the mask too, as in `MaskZero(layer, None)(x, mask=mask)`.",
             )
-    # A sequence of one step is broadcast, so it has no say in where the result's steps lie.
-    longer = [spec.layout.timelines.get(axis) for spec, axis in column if spec.shape[axis] != 1]
-    timelines = [timeline for timeline in longer if timeline] or timelines
-    grids = [timeline.grid for timeline in timelines]
-    grid = GIVEN if GIVEN in grids else grids[0]
-    on_grid = [timeline for timeline in timelines if timeline.grid is grid]
-    site.planner.meetings.append(on_grid)
-    common = intersection(on_grid)
-    if len(set(grids)) > 1 and common.depth:
+    grids = list(dict.fromkeys(timeline.grid for timeline in timelines))
+    if len(grids) > 1 and timelines[0].depth:
         raise site.refusal("it combines nested sequences whose steps do not line up")
-    stays_packed = all(timeline.is_packed for timeline in timelines) or len(set(grids)) > 1
+    groups = [
+        [timeline for timeline in timelines if timeline.grid is grid]
+        for grid in ([GIVEN] if GIVEN in grids else grids)
+    ]
+    site.planner.meetings += groups
+    common = intersection(groups[0]) if len(groups) == 1 else longest(map(intersection, groups))
+    stays_packed = len(grids) > 1 or all(timeline.is_packed for timeline in timelines)
     return common.packed if stays_packed and not unmasked else common
 
 

@@ -85,14 +85,12 @@ class Run:
                 yield self._order(new.home)
             return
         # The first real steps agree, then the second, and so on. The padded sizes need not.
-        had, has = (ops.shape(self.mask(timeline.home))[1] for timeline in (old, new))
-        last = ops.convert_to_tensor(had, "int32") - 1
+        # A row's last step is repeated, which is also how a row of one step is broadcast.
         if not old.is_packed:
             yield self._order(old)
-        if not new.is_packed:
-            yield ops.minimum(self._places(new), last)
-        elif not (type(had) is type(has) is int and had == has):
-            yield ops.minimum(ops.arange(has, dtype="int32")[None], last)
+        steps = ops.arange(ops.shape(self.mask(new))[1], dtype="int32")
+        last = ops.maximum(self.lengths(old) - 1, 0)
+        yield ops.minimum(steps if new.is_packed else self._places(new), last)
 
     def _order(self, timeline: Timeline) -> Tensor:
         """The positions of the real steps, then those of the others."""
@@ -135,7 +133,7 @@ class Run:
 
 
 def take_steps(tensor: Tensor, indices: Tensor, batch_axis: int, time_axis: int) -> Tensor:
-    """For each row, the steps at its own `indices`, which are (batch or 1, steps) and in range."""
+    """For each row, the steps at its own `indices`, which are (batch, steps) and in range."""
     rank = len(tensor.shape)
     order = [batch_axis, time_axis, *(a for a in range(rank) if a not in (batch_axis, time_axis))]
     is_turned = order != sorted(order)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TypeAlias
 
 from keras import ops
@@ -85,9 +85,12 @@ class Timeline:
         return frozenset([self]).union(*(part.sources for part in self.parts))
 
 
+def _lengths(mask: Tensor) -> Tensor:
+    return ops.sum(ops.cast(mask, "int32"), axis=-1, keepdims=True)
+
+
 def _packed(mask: Tensor) -> Tensor:
-    lengths = ops.sum(ops.cast(mask, "int32"), axis=-1, keepdims=True)
-    return ops.arange(ops.shape(mask)[-1], dtype="int32") < lengths
+    return ops.arange(ops.shape(mask)[-1], dtype="int32") < _lengths(mask)
 
 
 def intersection(timelines: Iterable[Timeline]) -> Timeline:
@@ -96,6 +99,23 @@ def intersection(timelines: Iterable[Timeline]) -> Timeline:
     # One that was narrowed from another already leaves out what that one does.
     parts = tuple(t for t in homes if not any(t is not u and _is_within(u, t) for u in homes))
     return parts[0] if len(parts) == 1 else Timeline(parts[0].depth, parts[0].grid, parts, combine)
+
+
+def longest(timelines: Iterable[Timeline]) -> Timeline:
+    """For each row, the steps of the one that has most. The others have as many, or just one."""
+    homes = tuple(dict.fromkeys(timeline.home for timeline in timelines))
+    return Timeline(grid=Grid(), parts=homes, recipe=lambda *masks: reduce(_longer, masks))
+
+
+def _longer(first: Tensor, second: Tensor) -> Tensor:
+    sizes = [ops.shape(mask)[1] for mask in (first, second)]
+    are_known = all(type(size) is int for size in sizes)
+    steps = ops.arange(max(sizes) if are_known else ops.maximum(*sizes), dtype="int32")
+    first, second = (
+        ops.logical_and(steps < size, ops.take(mask, ops.minimum(steps, size - 1), axis=1))
+        for mask, size in zip((first, second), sizes, strict=True)
+    )
+    return ops.where(_lengths(second) > _lengths(first), second, first)
 
 
 def _is_within(timeline: Timeline, other: Timeline) -> bool:

@@ -167,7 +167,7 @@ BRANCHES = [
     case(
         "padded and cropped", lambda x: layers.concatenate([x, layers.ZeroPadding1D(1)(x)[:, 2:]])
     ),
-    case("one step broadcast", lambda x: layers.MaxPooling1D(9, padding="same")(x) * halved(x)),
+    case("one step broadcast", lambda x: layers.MaxPooling1D(6, padding="same")(x) * halved(x)),
     case("row added", lambda x: layers.Add()([x, layers.GlobalMaxPooling1D()(x)])),
 ]
 REDUCTIONS = [
@@ -299,7 +299,7 @@ def op_names():
 
 
 # What the oldest supported Keras lacks.
-NEWER = set() if keras.version() >= "3.16" else {"NEWER_NAMES"}
+NEWER = {"FloatPower", "Mosaic", "TernaryDense"} if keras.version().startswith("3.15.") else set()
 
 
 def test_every_stock_layer_is_classified():

@@ -3,15 +3,19 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import keras
 from keras import ops
 
-from keras_seqlayers.padding import masks
+from keras_seqlayers.padding import internals, masks
 from keras_seqlayers.padding.meeting import packed, require_axes
 from keras_seqlayers.padding.rules.reductions import extreme
 from keras_seqlayers.padding.run import take_steps
 from keras_seqlayers.padding.steps import Call, Fill, Site, Step, rule, unchanged
 from keras_seqlayers.padding.timelines import Grid, Layout, Timeline
 from keras_seqlayers.types import Tensor
+
+# There, symmetric padding and the uneven margins of average pooling repeat the entry at the edge.
+REPEATS_EDGES = keras.backend.backend() == "torch" and keras.version().startswith("3.15.")
 
 
 class _Along(NamedTuple):
@@ -129,6 +133,9 @@ def pooling(site: Site) -> Step:
     if (along := _along(site)) is None:
         return unchanged(site)
 
+    if REPEATS_EDGES and (site.op.pool_mode, site.op.padding) == ("average", "same"):
+        return _average_with_edges(site, along)
+
     def pool_real(call: Call, x: Tensor, real: Tensor) -> Tensor:
         x = ops.cast(x, site.op.compute_dtype)
         if site.op.pool_mode == "max":
@@ -139,6 +146,35 @@ def pooling(site: Site) -> Step:
         return call(masks.fill(x, real)) / masks.fill(share, share > 0, 1)
 
     return _sliding(site, along, site.op.pool_size[along.spatial], pool_real)
+
+
+def _average_with_edges(site: Site, along: _Along) -> Step:
+    """A row's margins count only if those of some axis are uneven, which its length decides."""
+    layer, stride = site.op, site.op.strides[along.spatial]
+
+    def pool(call: Call, layout: Layout) -> Tensor:
+        x, lengths = call.x, call.run.lengths(layout.timelines[along.axis])
+        inside, is_uneven = True, False
+        windows = zip(layer.pool_size, layer.strides, strict=True)
+        for axis, (width, step) in enumerate(windows, along.axis - along.spatial):
+            size = ops.shape(x)[axis]
+            length = lengths if axis == along.axis else ops.full_like(lengths, size)
+            margins = ops.maximum(width - 1 - (length - 1) % step, 0)
+            sources = ops.arange((size - 1) // step * step + width, dtype="int32") - margins // 2
+            nearest = ops.maximum(ops.minimum(sources, length - 1), 0)
+            x = take_steps(x, nearest, 0, axis)
+            inside = inside & masks.place(sources == nearest, [0, axis], layout.rank)
+            is_uneven = is_uneven | masks.place(margins % 2 == 1, [0, axis], layout.rank)
+        counted, valid = inside | is_uneven, internals.variant(layer, padding="valid")
+        share = call(masks.fill(ops.ones_like(x), counted), op=valid)
+        return call(masks.fill(x, counted), op=valid) / masks.fill(share, share > 0, 1)
+
+    if stride == 1:
+        layout = Layout(packed(site, site.x.layout, [along.axis]).axes)
+        return Step([layout], lambda call: pool(call, layout), {site.x: layout})
+    return resizing(
+        site, along.axis, pool, lengths=lambda n: (n + stride - 1) // stride, scale=(1, stride)
+    )
 
 
 @rule(layers="Conv1DTranspose Conv2DTranspose Conv3DTranspose")

@@ -21,6 +21,7 @@ class Run:
         self.borrowed: dict[int, Tensor] = {}  # the caller's, with a Keras mask
         self._zeroed: dict[int, tuple[Any, tuple[Any, ...]]] = {}
         self._orders: dict[Timeline, Tensor] = {}
+        self._exists: dict[Timeline, Tensor] = {}
         self._count: Callable[[], Any] | None = None
 
     def mask(self, timeline: Timeline | Rows) -> Tensor:
@@ -115,11 +116,20 @@ class Run:
         """
         counts = ops.cumsum(ops.cast(self.mask(old.home), "int32"), axis=1)
         before = ops.sum(ops.cast(counts == 0, "int32"), axis=1, keepdims=True)
-        lengths = ops.where(self.lengths(old) > 0, ops.maximum(lengths, 0), 0)
+        exists = self._exists[new.home] = self._row_exists(old.home)
+        lengths = ops.where(exists, ops.maximum(lengths, 0), 0)
         last_start = ops.convert_to_tensor(size, "int32") - lengths
         start = ops.minimum(before * scale[0] // scale[1], last_start)
         steps = ops.arange(size, dtype="int32") - start
         self.masks[new.home] = ops.logical_and(steps >= 0, steps < lengths)
+
+    def _row_exists(self, timeline: Timeline) -> Tensor:
+        """A row of nothing but padding stays empty. One that a slice has emptied may grow again."""
+        if timeline in self._exists:
+            return self._exists[timeline]
+        if timeline.recipe and len(timeline.parts) == 1:
+            return self._row_exists(timeline.parts[0])
+        return self.lengths(timeline) > 0
 
     def note_sequences(self, count: Callable[[], Any]) -> None:
         """Says how many sequences are not empty. The first layer to know is the one that counts."""

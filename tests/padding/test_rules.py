@@ -14,6 +14,7 @@ from keras_seqlayers.padding import stock
 from keras_seqlayers.padding.masks import mask_of
 from keras_seqlayers.padding.steps import LAYER_RULES, OP_RULES
 from tests.layers.helpers import array, close, normal
+from tests.padding.random_graphs import without_initializers
 
 
 def mask_from(*rows):
@@ -42,8 +43,9 @@ def make(cls, *args, **kwargs):
 
 def plain_model(stages, shape):
     x = inputs = keras.Input(shape)
-    for stage in stages:
-        x = stage(x)
+    with without_initializers():
+        for stage in stages:
+            x = stage(x)
     model = keras.Model(inputs, x)
     for seed, weight in enumerate(model.trainable_weights):
         weight.assign(0.5 * normal(*weight.shape, seed=seed) if weight.shape else 0.7)
@@ -59,19 +61,34 @@ def wrapped_call(model, x, mask, **kwargs):
     return wrapper(np.moveaxis(x, 1, axis), mask=ops.convert_to_tensor(mask), **kwargs)
 
 
+def as_one_program(function):
+    """JAX compiles each eager op by itself, which takes far longer."""
+    if keras.backend.backend() != "jax":
+        return function
+    options = {"xla_backend_optimization_level": 0}
+    return importlib.import_module("jax").jit(function, compiler_options=options)
+
+
 def assert_rows_are_as_if_alone(stages, shape, mask):
     model = plain_model(stages, shape)
     x = normal(len(mask), *(size or mask.shape[1] for size in shape))
-    outputs = wrapped_call(model, x, mask)
+    rows = np.flatnonzero(mask.any(axis=1)).tolist()
+
+    @as_one_program
+    def run():
+        outputs = wrapped_call(model, x, mask)
+        alone = [model(x[row].compress(mask[row], shape.index(None))[None]) for row in rows]
+        return outputs, mask_of(outputs), alone
+
+    outputs, output_mask, alone = run()
     assert np.isfinite(array(outputs)).all()
-    for row in np.flatnonzero(mask.any(axis=1)):
-        expected = array(model(x[row].compress(mask[row], shape.index(None))[None]))[0]
+    for row, expected in zip(rows, alone, strict=True):
         actual = array(outputs)[row]
         if None in model.output_shape[1:]:
-            axis, real = model.output_shape[1:].index(None), array(mask_of(outputs))[row]
+            axis, real = model.output_shape[1:].index(None), array(output_mask)[row]
             assert not actual.compress(~real, axis).round(20).any()
             actual = actual.compress(real, axis)
-        close(actual, expected, atol=5e-5)
+        np.testing.assert_allclose(actual, array(expected)[0], 1e-5, 5e-5, strict=True)
 
 
 def conv(x):
@@ -123,6 +140,11 @@ WINDOWS = [
     case("cropping video", make(layers.Cropping3D, ((0, 2), (1, 0), (0, 0))), shape=VIDEO),
     case("upsampling", make(layers.UpSampling1D, 2), conv),
     case("bilinear", make(layers.UpSampling2D, 2, interpolation="bilinear"), shape=IMAGE),
+    case("conv op", lambda x: ops.conv(x, normal(3, 4, 2), 2, "same")),
+    case("depthwise op", lambda x: ops.depthwise_conv(x, normal(2, 4, 1), dilation_rate=2)),
+    case("transposed op", lambda x: ops.conv_transpose(x, normal(3, 2, 4), 2, "same")),
+    case("max op", lambda x: ops.max_pool(x, 2, 2, "same")),
+    case("average op", lambda x: ops.average_pool(x, 3, 2, "same"), shape=IMAGE),
 ]
 SHAPES = [
     case("steps split", conv, make(layers.Reshape, (-1, 2))),
@@ -149,6 +171,7 @@ INDICES = [
     case("middle", lambda x: x[:, 1:-1]),
     case("tail", lambda x: x[:, -3:]),
     case("head", lambda x: x[:, None, :7]),
+    case("emptied, then padded", lambda x: layers.ZeroPadding1D(1)(x[:, 5:])),
     case("every other", lambda x: x[:, 1::2]),
     case("differences", lambda x: x[:, 1:] - x[:, :-1]),
     case("reversed", lambda x: x + x[:, ::-1], marks=no_negative_steps),
@@ -175,6 +198,8 @@ REDUCTIONS = [
         case(name, dense, lambda x, name=name: getattr(ops, name)(x, axis=1))
         for name in ("sum", "prod", "mean", "var", "std", "max", "min", "argmax", "logsumexp")
     ),
+    case("average", lambda x: ops.average(x, axis=1)),
+    case("count", lambda x: ops.count_nonzero(ops.relu(dense(x)), axis=(1, 2))),
     case("all", lambda x: ops.all(ops.abs(x) > 0.2, axis=1)),
     case("time and features", lambda x: x - ops.mean(x, (1, 2), keepdims=True)),
     case("moments", lambda x: ops.add(*ops.moments(x, [1]))),

@@ -67,6 +67,13 @@ def reduction(site: Site) -> Step:
     return _reduce(site, kind, axes, getattr(op, "keepdims", False))
 
 
+@rule(ops="Average")
+def average(site: Site) -> Step:
+    if len(site.args) > 1 or site.kwargs.get("weights") is not None:
+        return site.planner.opaque(site)
+    return _reduce(site, "Mean", site.axes(site.op.axis), keep=False)
+
+
 @rule(
     layers="""GlobalAveragePooling1D GlobalAveragePooling2D GlobalAveragePooling3D
     GlobalMaxPooling1D GlobalMaxPooling2D GlobalMaxPooling3D"""

@@ -1,6 +1,6 @@
 """Convolution, pooling and resampling along time. With real steps first, only lengths matter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -11,6 +11,7 @@ from keras_seqlayers.padding.meeting import packed, require_axes
 from keras_seqlayers.padding.rules.reductions import extreme
 from keras_seqlayers.padding.run import take_steps
 from keras_seqlayers.padding.steps import Call, Fill, Site, Step, rule, unchanged
+from keras_seqlayers.padding.stock import stock_class
 from keras_seqlayers.padding.timelines import Grid, Layout, Timeline
 from keras_seqlayers.types import Tensor
 
@@ -24,10 +25,17 @@ class _Along(NamedTuple):
     axis: int
     spatial: int  # its place among the spatial axes
 
+    def of(self, sizes: int | Sequence[int]) -> int:
+        """The size for time, given one for each spatial axis or one for all."""
+        return sizes if isinstance(sizes, int) else sizes[self.spatial]
+
 
 def _along(site: Site) -> _Along | None:
-    is_first = getattr(site.op, "data_format", None) == "channels_first"
+    data_format = getattr(site.op, "data_format", "channels_last")  # an op's may be None
+    is_first = (data_format or keras.config.image_data_format()) == "channels_first"
     spatial = list(range(1 + is_first, site.x.rank - 1 + is_first))
+    if any(spec.layout.is_padded for spec in site.specs[1:]):
+        raise site.refusal("its kernel has padding")
     require_axes(site, site.x, 0, spatial)
     found = [axis for axis in spatial if axis in site.x.layout.timelines]
     if len(found) > 1:
@@ -36,6 +44,19 @@ def _along(site: Site) -> _Along | None:
             "Put a layer for one of them in `TimeDistributedFF`.",
         )
     return _Along(found[0], spatial.index(found[0])) if found else None
+
+
+def _strides(op: Any) -> Any:
+    return op.pool_size if op.strides is None else op.strides
+
+
+def _kernel_size(site: Site, along: _Along) -> int:
+    if isinstance(site.op, keras.Layer):
+        return along.of(site.op.kernel_size)
+    kernel = site.specs[1]
+    if (size := kernel.shape[along.spatial]) is None:
+        raise site.refusal("its kernel has no fixed size")
+    return size
 
 
 def resizing(
@@ -72,7 +93,7 @@ def _sliding(
     site: Site, along: _Along, width: int, run: Callable[[Call, Tensor, Tensor], Tensor]
 ) -> Step:
     """`run(call, x, real)` makes the call so that entries which are not real play no part."""
-    axis, stride, padding = along.axis, site.op.strides[along.spatial], site.op.padding
+    axis, stride, padding = along.axis, along.of(_strides(site.op)), site.op.padding
     if width == stride == 1:
         return unchanged(site)
     if padding != "same":  # no real output looks past its row's end
@@ -117,46 +138,52 @@ def _sliding(
     )
 
 
-@rule(layers="Conv1D Conv2D Conv3D DepthwiseConv1D DepthwiseConv2D SeparableConv1D SeparableConv2D")
+@rule(
+    layers="Conv1D Conv2D Conv3D DepthwiseConv1D DepthwiseConv2D SeparableConv1D SeparableConv2D",
+    ops="Conv DepthwiseConv SeparableConv",
+)
 def convolution(site: Site) -> Step:
     if (along := _along(site)) is None:
         return unchanged(site)
-    width = (site.op.kernel_size[along.spatial] - 1) * site.op.dilation_rate[along.spatial] + 1
+    width = (_kernel_size(site, along) - 1) * along.of(site.op.dilation_rate) + 1
     return _sliding(site, along, width, lambda call, x, real: call(masks.fill(x, real)))
 
 
 @rule(
     layers="""MaxPooling1D MaxPooling2D MaxPooling3D
-    AveragePooling1D AveragePooling2D AveragePooling3D"""
+    AveragePooling1D AveragePooling2D AveragePooling3D""",
+    ops="MaxPool AveragePool",
 )
 def pooling(site: Site) -> Step:
     if (along := _along(site)) is None:
         return unchanged(site)
 
-    if REPEATS_EDGES and (site.op.pool_mode, site.op.padding) == ("average", "same"):
+    is_max = stock_class(site.op).__name__.startswith("Max")
+    if REPEATS_EDGES and not is_max and site.op.padding == "same":
         return _average_with_edges(site, along)
 
     def pool_real(call: Call, x: Tensor, real: Tensor) -> Tensor:
-        x = ops.cast(x, site.op.compute_dtype)
-        if site.op.pool_mode == "max":
+        x = ops.cast(x, getattr(site.op, "compute_dtype", x.dtype))
+        if is_max:
             lowest = extreme(x.dtype, is_lowest=True)
             pooled = call(masks.fill(x, real, lowest))
             return masks.fill(pooled, pooled > lowest)
         share = call(masks.fill(ops.ones_like(x), real))
         return call(masks.fill(x, real)) / masks.fill(share, share > 0, 1)
 
-    return _sliding(site, along, site.op.pool_size[along.spatial], pool_real)
+    return _sliding(site, along, along.of(site.op.pool_size), pool_real)
 
 
 def _average_with_edges(site: Site, along: _Along) -> Step:
     """A row's margins count only if those of some axis are uneven, which its length decides."""
-    layer, stride = site.op, site.op.strides[along.spatial]
+    layer, stride = site.op, along.of(_strides(site.op))
 
     def pool(call: Call, layout: Layout) -> Tensor:
         x, lengths = call.x, call.run.lengths(layout.timelines[along.axis])
         inside, is_uneven = True, False
-        windows = zip(layer.pool_size, layer.strides, strict=True)
-        for axis, (width, step) in enumerate(windows, along.axis - along.spatial):
+        for spatial in range(layout.rank - 2):
+            each = _Along(along.axis - along.spatial + spatial, spatial)
+            axis, width, step = each.axis, each.of(layer.pool_size), each.of(_strides(layer))
             size = ops.shape(x)[axis]
             length = lengths if axis == along.axis else ops.full_like(lengths, size)
             margins = ops.maximum(width - 1 - (length - 1) % step, 0)
@@ -177,13 +204,14 @@ def _average_with_edges(site: Site, along: _Along) -> Step:
     )
 
 
-@rule(layers="Conv1DTranspose Conv2DTranspose Conv3DTranspose")
+@rule(layers="Conv1DTranspose Conv2DTranspose Conv3DTranspose", ops="ConvTranspose")
 def transposed_convolution(site: Site) -> Step:
     if (along := _along(site)) is None:
         return unchanged(site)
-    layer, stride = site.op, site.op.strides[along.spatial]
+    layer, stride = site.op, along.of(site.op.strides)
+    width = _kernel_size(site, along)
     keeps_length = layer.padding == "same" and layer.output_padding is None
-    if stride == 1 and (keeps_length or layer.kernel_size[along.spatial] == 1):
+    if stride == 1 and (keeps_length or width == 1):
         layout = Layout(packed(site, site.x.layout, [along.axis]).axes)
         return Step([layout], takes={site.x: layout}, fill=Fill.ZEROS)
     return resizing(site, along.axis, scale=(stride, 1))
@@ -202,7 +230,7 @@ def margins(site: Site) -> Step:
 @rule(layers="UpSampling1D UpSampling2D UpSampling3D")
 def upsampling(site: Site) -> Step:
     along, size = _along(site), site.op.size
-    factor = 1 if along is None else size if isinstance(size, int) else size[along.spatial]
+    factor = 1 if along is None else along.of(size)
     interpolation = getattr(site.op, "interpolation", "nearest")
     if along is None or factor == 1:
         return unchanged(site)

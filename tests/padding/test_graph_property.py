@@ -4,6 +4,7 @@
 """
 
 import functools
+import importlib
 import os
 
 import keras
@@ -11,15 +12,28 @@ import numpy as np
 import pytest
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import COMPILED, close, compile_for_steps, normal, padded
+from tests.layers.helpers import COMPILED, EAGER, close, compile_for_steps, normal, padded
 from tests.padding.random_graphs import SHORTEST, Graph, model_of
 
-SEEDS = range(int(os.getenv("KSL_GRAPH_SEEDS", 12 if keras.backend.backend() == "torch" else 1)))
+SEEDS = range(int(os.getenv("KSL_GRAPH_SEEDS", 12 if keras.backend.backend() == "torch" else 2)))
 # Each way has graphs of its own, so that few seeds still cover much.
 WAYS = ["MaskZero", "from_keras", "unwrapped"]
 MOST_REFUSED = {"MaskZero": 0.2, "from_keras": 0.2, "unwrapped": 0.7}
 FILLS = {"MaskZero": np.nan, "from_keras": -7.0, "unwrapped": np.nan}
 TOTAL = SHORTEST + 6
+IS_JAX = keras.backend.backend() == "jax"  # which compiles each eager op, and so gains nothing
+
+
+@pytest.fixture(autouse=True)
+def _quick_to_compile():
+    if not IS_JAX:
+        yield
+        return
+    config, option = importlib.import_module("jax").config, "jax_disable_most_optimizations"
+    before = config.read(option)
+    config.update(option, True)
+    yield
+    config.update(option, before)
 
 
 def graph_for(way, seed):
@@ -75,7 +89,7 @@ def is_refused(way, seed):
         for layer, original in pairs:
             layer.set_weights(original.get_weights())
         compile_for_steps(model, **COMPILED[seed % len(COMPILED)])
-        compile_for_steps(plain, **COMPILED[0])
+        compile_for_steps(plain, **(COMPILED[0] if IS_JAX else EAGER))
         assert_same_outputs(model, plain, graph.keeps_steps, FILLS[way], rng)
     except ksl.PaddingError:
         if graph.has_no_rule or not (graph.is_wrapped or graph.is_gentle):

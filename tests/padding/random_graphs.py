@@ -25,10 +25,10 @@ class Graph:
         keeps_steps: Whether the output has the input's steps.
     """
 
-    def __init__(self, seed, is_wrapped):
+    def __init__(self, seed, is_wrapped, is_gentle):
         self.random = random.Random(seed)
         self.is_wrapped = is_wrapped
-        self.is_gentle = not is_wrapped and self.pick(True, False)
+        self.is_gentle = is_gentle
         self.has_no_rule, self.keeps_steps = False, True
         self.drawn = []
         self._numbers = itertools.count()

@@ -18,7 +18,7 @@ from tests.padding.random_graphs import SHORTEST, Graph, model_of
 SEEDS = range(int(os.getenv("KSL_GRAPH_SEEDS", 12 if keras.backend.backend() == "torch" else 2)))
 # Each way has graphs of its own, so that few seeds still cover much.
 WAYS = ["MaskZero", "from_keras", "unwrapped"]
-MOST_REFUSED = {"MaskZero": 0.2, "from_keras": 0.2, "unwrapped": 0.7}
+MOST_REFUSED = {"MaskZero": 0.2, "from_keras": 0.2, "unwrapped": 0.5}
 FILLS = {"MaskZero": np.nan, "from_keras": -7.0, "unwrapped": np.nan}
 TOTAL = SHORTEST + 6
 IS_JAX = keras.backend.backend() == "jax"  # which compiles each eager op, and so gains nothing
@@ -37,7 +37,9 @@ def _quick_to_compile():
 
 
 def graph_for(way, seed):
-    return Graph(f"{way} {seed}", is_wrapped=way != "unwrapped")
+    """Without a wrapper, every other graph has only stages that must not be refused."""
+    is_wrapped = way != "unwrapped"
+    return Graph(f"{way} {seed}", is_wrapped, is_gentle=not is_wrapped and seed % 2 == 0)
 
 
 def protected(way, graph):

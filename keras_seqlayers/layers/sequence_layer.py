@@ -54,6 +54,7 @@ class SequenceLayer(VersionedLayer):
         self._check_numpy_lengths(inputs, kwargs.get("sequence_length"))
         if any(isinstance(x, keras.KerasTensor) for x in tree.flatten(inputs)):
             return self._call_in_graph(inputs, kwargs)
+        upstream.check_nested_models()
         if self.activity_regularizer is None:
             outputs = super().__call__(inputs, **self.keras_arguments(kwargs))
         else:

@@ -1,5 +1,6 @@
 """Every use of Keras that is not public API. The tests run it on the oldest and newest Keras."""
 
+import inspect
 from typing import Any, NamedTuple
 
 import keras
@@ -41,6 +42,18 @@ def graph_of(layer: Any) -> Any:
     if not is_graph or not type(layer).call.__module__.startswith(("keras.", "keras_seqlayers.")):
         return None
     return layer._functional if isinstance(layer, keras.Sequential) else layer
+
+
+def running_graphs() -> list[Any]:
+    """The Functional models whose calls this one is part of, from the innermost.
+
+    Keras's call context does not do: JAX's trainer enters a model without it.
+    """
+    graphs, frame = [], inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code is keras.Function._run_through_graph.__code__:
+            graphs.append(frame.f_locals["self"])
+    return graphs
 
 
 def standard_inputs(graph: Any, inputs: Any) -> list[Any]:

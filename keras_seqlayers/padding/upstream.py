@@ -4,6 +4,7 @@ Keras drops a mask at `+`, at a convolution and after a recurrent layer. Where a
 gives the unpadded result anyway, the mask is taken back. Otherwise the layer's call is refused.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +14,7 @@ from keras import ops, tree
 
 from keras_seqlayers.padding import internals, masks
 from keras_seqlayers.padding.boundary import carries_mask
-from keras_seqlayers.padding.errors import PaddingError, describe
+from keras_seqlayers.padding.errors import PaddingError, describe, warn_of_old_file
 from keras_seqlayers.padding.given_masks import axes_for_mask, batch_first
 from keras_seqlayers.padding.graphs import nodes_before, with_specs
 from keras_seqlayers.padding.internals import Node
@@ -29,6 +30,12 @@ _REMEDY = (
     "Wrap it, as in `MaskZero(layer, mask_value=None)`, or convert the model with `from_keras`. "
     + END_THE_MASK
 )
+_NESTED_REMEDY = (
+    "Wrap the nested model that holds it, as in `MaskZero(nested, mask_value=None)`, or convert "
+    f"the whole model with `from_keras`. {END_THE_MASK}"
+)
+_LOST = "its mask is lost on the way"
+_missed_in: weakref.WeakKeyDictionary[Any, list[tuple[str, bool]]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -39,12 +46,15 @@ class Followed:
         has_mask: Whether the Keras mask that it will carry is the right one.
         leak: How padding has got into its values, if it has.
         reads_as: The axes of batch and time in the output of one of our layers, masked or not.
+        missed: The refusals of our layers in nested models on the way, and whether each of those
+            layers is from an old file.
     """
 
     layout: Layout
     has_mask: bool = False
     leak: str | None = None
     reads_as: Layout | None = None
+    missed: frozenset[tuple[str, bool]] = frozenset()
 
 
 def followed(tensor: keras.KerasTensor) -> Followed:
@@ -79,6 +89,10 @@ def _follow(
     args, kwargs = with_specs((node.args, node.kwargs), lambda x: specs[id(x)])
     plan = Planner(refusals.append).plan(node.op, args, kwargs, node.outputs)
     gets_masks = all(each.has_mask for each in padded) and _is_handed_masks(node, plan)
+    missed = frozenset().union(*(each.missed for each in given))
+    if not is_outermost and has_own_rule(node.op):
+        gets_masks = gets_masks or _has_looked_back(node)
+        missed |= _missed_by(node, known)
     is_source = not padded and makes_masks(plan.site)
     if refusals or plan.step.needs is Needs.WRAPPER:
         leak = leak or (
@@ -93,13 +107,80 @@ def _follow(
         mask = internals.symbolic_mask(output)
         keeps = mask is not None and gets_masks and len(padded) <= 1 and not _reverses(node.op)
         keeps = keeps or (has_own_rule(node.op) and gets_masks)
+        if not (keeps or is_outermost) and gets_masks and layout.timelines:
+            keeps = _would_keep_mask(node, known, padded)
         if graph is not None and (span := layout.mask_span):  # a model from `from_keras`
             keeps = keeps and carries_mask(node.op, layout, output.dtype)
             mask = MaskOf(len(span), axes=span)(output) if keeps and is_outermost else None
         layout = _with_source(layout.home, mask if keeps and is_outermost else None)
         reads_as = _still_reads_as(node, given) if len(node.outputs) == 1 else None
-        results.append(Followed(layout, keeps, leak, reads_as))
+        results.append(Followed(layout, keeps, leak, reads_as, missed))
     return results
+
+
+def _would_keep_mask(
+    node: Node, known: Callable[[keras.KerasTensor], Followed], padded: list[Followed]
+) -> bool:
+    """A nested model was made before its input had a mask, so its graph shows none."""
+    if not (padded and node.args and getattr(node.op, "supports_masking", False)):
+        return False
+    if _reverses(node.op) or any(x.layout.timelines != padded[0].layout.timelines for x in padded):
+        return False
+
+    def mask_on(x: Any) -> keras.KerasTensor | None:
+        span = known(x).layout.mask_span if isinstance(x, keras.KerasTensor) else None
+        return keras.KerasTensor([x.shape[axis] for axis in span], "bool") if span else None
+
+    given = tree.map_structure(mask_on, node.args[0])
+    is_alone = sum(mask is not None for mask in tree.flatten(given)) == len(padded)
+    return is_alone and tree.flatten(node.op.compute_mask(node.args[0], given))[0] is not None
+
+
+def _has_looked_back(node: Node) -> bool:
+    """Whether one of our layers found its mask upstream, in the graph that it was made in."""
+    wired = internals.node_of(node.outputs[0]) or node
+    tensors = (x for x in tree.flatten(wired.kwargs) if isinstance(x, keras.KerasTensor))
+    return any(isinstance(internals.source_of(x), UpstreamMask) for x in tensors)
+
+
+def _missed_by(
+    node: Node, known: Callable[[keras.KerasTensor], Followed]
+) -> set[tuple[str, bool]]:
+    """What one of our layers in a nested model could not see of the model around that."""
+    if any(node.kwargs.get(key) is not None for key in ("mask", "sequences_mask")):
+        return set()
+    sequences = (known(x) for x in tree.flatten(node.args[:1]) if isinstance(x, keras.KerasTensor))
+    leaks = (
+        each.leak or (None if each.has_mask or _has_looked_back(node) else _LOST)
+        for each in sequences
+        if each.layout.timelines
+    )
+    is_old = getattr(node.op, "format_version", None) == 1
+    return {(_refusal(node.op, leak, _NESTED_REMEDY), is_old) for leak in leaks if leak}
+
+
+def check_nested_models() -> None:
+    """Refuses the call of one of our layers if padding gets in through a nested model.
+
+    Keras tells no layer that its model has been made part of another, so this waits for a run.
+    """
+    for graph in internals.running_graphs()[1:]:
+        if graph not in _missed_in:
+            nested = [
+                output
+                for node in nodes_before(graph.outputs, lambda _: False)
+                if internals.graph_of(node.op) is not None and not has_own_rule(node.op)
+                for output in node.outputs
+            ]
+            _missed_in[graph] = sorted({each for y in nested for each in followed(y).missed})
+        for refusal, is_old in () if internals.is_dry_run() else _missed_in[graph]:
+            if not is_old:
+                raise PaddingError(refusal)
+            warn_of_old_file(refusal)
+
+
+def _refusal(layer: Any, leak: str, remedy: str) -> str:
+    return f"The sequence that reaches {describe(layer)} has padding, and {leak}. {remedy}"
 
 
 def _through_import(output: keras.KerasTensor, source: Followed | None) -> Followed:
@@ -197,12 +278,10 @@ def mask_for(layer: Any, sequence: keras.KerasTensor) -> keras.KerasTensor | Non
     source = internals.node_of(sequence)
     if not layout.timelines or (facts.has_mask and source and has_own_rule(source.op)):
         return None
-    leak = facts.leak or (
-        None if layout.mask_span and _is_known(layout) else "its mask is lost on the way"
-    )
+    leak = facts.leak or (None if layout.mask_span and _is_known(layout) else _LOST)
     if leak is None:
         return UpstreamMask()(Run().keras_mask(layout))
-    refusal = f"The sequence that reaches {describe(layer)} has padding, and {leak}. {_REMEDY}"
+    refusal = _refusal(layer, leak, _REMEDY)
     return UpstreamMask(refusal, is_old)(MaskOf(2, axes=sorted(expected))(sequence))
 
 

@@ -92,3 +92,32 @@ def test_a_format_that_contradicts_the_input_is_refused(masked):
     x = ksl.MaskZero(data_format="channels_first")(x) if masked else x
     with pytest.raises(ksl.PaddingError, match="'last'.*channels_last.*axes \\(0, 2\\)"):
         ksl.LastTimeStep(name="last")(ksl.BlockLSTM(3, data_format="channels_first")(x))
+
+
+def with_nested_reader(between, wrap=lambda model: model):
+    steps, x = keras.Input((None, 2)), keras.Input((None, 2))
+    last = ksl.LastTimeStep(name="reader")(between(steps))
+    inner = keras.Sequential([keras.Input((None, 2)), keras.Model(steps, last)])
+    return keras.Model(x, wrap(inner)(ksl.MaskZero(mask_value=np.nan)(x)))
+
+
+@pytest.mark.parametrize("between", [RIGHT["residual"], REFUSED["Conv1D"]])
+def test_a_mask_that_is_lost_in_a_nested_model_is_refused(between):
+    x = padded(X, MASK, np.nan)
+    with pytest.raises(ksl.PaddingError, match="'reader'.*Wrap the nested model"):
+        with_nested_reader(between).predict_on_batch(x)
+    safe = with_nested_reader(between, lambda model: ksl.MaskZero(model, None))
+    close(array(safe(x))[ROWS], safe(X))
+
+
+KEPT = {
+    "dense": lambda h: layers.Dropout(0.5)(dense()(h)),
+    "merged": lambda h: layers.Add()([h, ksl.BlockLSTM(2)(dense()(h))]),
+    "taken_back": lambda h: gated(ksl.MaskZero()(h)),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_a_nested_model_that_keeps_its_mask_needs_no_wrapper(name):
+    model = with_nested_reader(KEPT[name])
+    close(model.predict_on_batch(padded(X, MASK, np.nan))[ROWS], model(X))

@@ -54,7 +54,8 @@ class SequenceLayer(VersionedLayer):
         self._check_numpy_lengths(inputs, kwargs.get("sequence_length"))
         if any(isinstance(x, keras.KerasTensor) for x in tree.flatten(inputs)):
             return self._call_in_graph(inputs, kwargs)
-        upstream.check_nested_models()
+        if (lost := upstream.mask_in_nested_model(self)) is not None:
+            kwargs["mask"] = lost
         if self.activity_regularizer is None:
             outputs = super().__call__(inputs, **self.keras_arguments(kwargs))
         else:

@@ -44,16 +44,27 @@ def graph_of(layer: Any) -> Any:
     return layer._functional if isinstance(layer, keras.Sequential) else layer
 
 
-def running_graphs() -> list[Any]:
+class GraphRun(NamedTuple):
+    """A Functional model in mid-call. Symbolic tensors are given by their ids."""
+
+    graph: Any
+    op: Any
+    first_argument: int
+    values: dict[int, Any]
+
+
+def running_graphs() -> list[GraphRun]:
     """The Functional models whose calls this one is part of, from the innermost.
 
     Keras's call context does not do: JAX's trainer enters a model without it.
     """
-    graphs, frame = [], inspect.currentframe()
+    runs, frame = [], inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code is keras.Function._run_through_graph.__code__:
-            graphs.append(frame.f_locals["self"])
-    return graphs
+            graph, node, values = (frame.f_locals[key] for key in ("self", "node", "tensor_dict"))
+            first = next(iter(node.arguments.args), None)
+            runs.append(GraphRun(graph, node.operation, id(first), values))
+    return runs
 
 
 def standard_inputs(graph: Any, inputs: Any) -> list[Any]:

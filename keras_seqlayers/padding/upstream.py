@@ -25,6 +25,7 @@ from keras_seqlayers.padding.run import Run
 from keras_seqlayers.padding.steps import END_THE_MASK, Needs, Spec
 from keras_seqlayers.padding.stock import has_own_rule, makes_masks
 from keras_seqlayers.padding.timelines import BATCH, GIVEN, Grid, Layout, Timeline
+from keras_seqlayers.types import Tensor
 
 _REMEDY = (
     "Wrap it, as in `MaskZero(layer, mask_value=None)`, or convert the model with `from_keras`. "
@@ -35,7 +36,29 @@ _NESTED_REMEDY = (
     f"the whole model with `from_keras`. {END_THE_MASK}"
 )
 _LOST = "its mask is lost on the way"
-_missed_in: weakref.WeakKeyDictionary[Any, list[tuple[str, bool]]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True, order=True)
+class Missed:
+    """A mask that does not reach one of our layers in a nested model.
+
+    Attributes:
+        sequence: The id of the layer's symbolic input.
+        carriers: The ids of the tensors in that model whose mask is the one that it lacks.
+    """
+
+    refusal: str
+    is_from_old_file: bool
+    sequence: int
+    carriers: tuple[int, ...]
+
+    def refuse(self) -> None:
+        if not self.is_from_old_file:
+            raise PaddingError(self.refusal)
+        warn_of_old_file(self.refusal)
+
+
+_missed_in: weakref.WeakKeyDictionary[Any, list[Missed]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -46,15 +69,14 @@ class Followed:
         has_mask: Whether the Keras mask that it will carry is the right one.
         leak: How padding has got into its values, if it has.
         reads_as: The axes of batch and time in the output of one of our layers, masked or not.
-        missed: The refusals of our layers in nested models on the way, and whether each of those
-            layers is from an old file.
+        missed: What our layers in nested models on the way to it lack.
     """
 
     layout: Layout
     has_mask: bool = False
     leak: str | None = None
     reads_as: Layout | None = None
-    missed: frozenset[tuple[str, bool]] = frozenset()
+    missed: frozenset[Missed] = frozenset()
 
 
 def followed(tensor: keras.KerasTensor) -> Followed:
@@ -73,9 +95,7 @@ def _follow(
     node: Node, known: Callable[[keras.KerasTensor], Followed], is_outermost: bool
 ) -> list[Followed]:
     """`is_outermost` says that the node's symbolic masks can be wired into the graph being made."""
-    tensors = [
-        x for x in tree.flatten((node.args, node.kwargs)) if isinstance(x, keras.KerasTensor)
-    ]
+    tensors = _symbolic((node.args, node.kwargs))
     given = list(map(known, tensors))
     padded = [each for each in given if each.layout.is_padded]
     leak = next(filter(None, (each.leak for each in given)), None)
@@ -91,8 +111,9 @@ def _follow(
     gets_masks = all(each.has_mask for each in padded) and _is_handed_masks(node, plan)
     missed = frozenset().union(*(each.missed for each in given))
     if not is_outermost and has_own_rule(node.op):
-        gets_masks = gets_masks or _has_looked_back(node)
-        missed |= _missed_by(node, known)
+        lacks = _missed_by(node, known)
+        gets_masks = gets_masks or _has_looked_back(node) or any(x.carriers for x in lacks)
+        missed |= lacks
     is_source = not padded and makes_masks(plan.site)
     if refusals or plan.step.needs is Needs.WRAPPER:
         leak = leak or (
@@ -139,44 +160,70 @@ def _would_keep_mask(
 def _has_looked_back(node: Node) -> bool:
     """Whether one of our layers found its mask upstream, in the graph that it was made in."""
     wired = internals.node_of(node.outputs[0]) or node
-    tensors = (x for x in tree.flatten(wired.kwargs) if isinstance(x, keras.KerasTensor))
-    return any(isinstance(internals.source_of(x), UpstreamMask) for x in tensors)
+    return any(isinstance(internals.source_of(x), UpstreamMask) for x in _symbolic(wired.kwargs))
 
 
-def _missed_by(
-    node: Node, known: Callable[[keras.KerasTensor], Followed]
-) -> set[tuple[str, bool]]:
+def _missed_by(node: Node, known: Callable[[keras.KerasTensor], Followed]) -> set[Missed]:
     """What one of our layers in a nested model could not see of the model around that."""
     if any(node.kwargs.get(key) is not None for key in ("mask", "sequences_mask")):
         return set()
-    sequences = (known(x) for x in tree.flatten(node.args[:1]) if isinstance(x, keras.KerasTensor))
-    leaks = (
-        each.leak or (None if each.has_mask or _has_looked_back(node) else _LOST)
-        for each in sequences
-        if each.layout.timelines
-    )
-    is_old = getattr(node.op, "format_version", None) == 1
-    return {(_refusal(node.op, leak, _NESTED_REMEDY), is_old) for leak in leaks if leak}
+    missed, is_old = set(), getattr(node.op, "format_version", None) == 1
+    for x in _symbolic(node.args[:1]):
+        facts = known(x)
+        if facts.layout.timelines and (
+            facts.leak or not (facts.has_mask or _has_looked_back(node))
+        ):
+            span = tuple(facts.layout.mask_span or ())
+            fits = x is node.args[0] and span == tuple(axes_for_mask(node.op, x.ndim, len(span)))
+            carriers = _carriers(x, known) if fits and not facts.leak else ()
+            refusal = _refusal(node.op, facts.leak or _LOST, _NESTED_REMEDY)
+            missed.add(Missed(refusal, is_old, id(x), carriers))
+    return missed
 
 
-def check_nested_models() -> None:
-    """Refuses the call of one of our layers if padding gets in through a nested model.
+def _symbolic(structure: Any) -> list[keras.KerasTensor]:
+    return [x for x in tree.flatten(structure) if isinstance(x, keras.KerasTensor)]
+
+
+def _carriers(
+    sequence: keras.KerasTensor, known: Callable[[keras.KerasTensor], Followed]
+) -> tuple[int, ...]:
+    def steps(x: keras.KerasTensor) -> Any:
+        return known(x).layout.batch_axis, known(x).layout.timelines
+
+    earlier = _symbolic([node.args for node in nodes_before([sequence], lambda _: False)])
+    return tuple(id(x) for x in earlier if known(x).has_mask and steps(x) == steps(sequence))
+
+
+def mask_in_nested_model(layer: Any) -> Tensor | None:
+    """The mask that one of our layers has lost in a nested model. Refuses if padding got in.
 
     Keras tells no layer that its model has been made part of another, so this waits for a run.
     """
-    for graph in internals.running_graphs()[1:]:
-        if graph not in _missed_in:
-            nested = [
-                output
-                for node in nodes_before(graph.outputs, lambda _: False)
-                if internals.graph_of(node.op) is not None and not has_own_rule(node.op)
-                for output in node.outputs
-            ]
-            _missed_in[graph] = sorted({each for y in nested for each in followed(y).missed})
-        for refusal, is_old in () if internals.is_dry_run() else _missed_in[graph]:
-            if not is_old:
-                raise PaddingError(refusal)
-            warn_of_old_file(refusal)
+    runs = [] if internals.is_dry_run() else internals.running_graphs()
+    found = None
+    for missed in (each for run in runs[1:] for each in _missed_inside(run.graph)):
+        if not missed.carriers:
+            missed.refuse()
+        elif runs[0].op is layer and runs[0].first_argument == missed.sequence:
+            # MultiHeadAttention deletes the masks on its arguments, and leaves one on its output.
+            tensors = (runs[0].values[key] for key in (*missed.carriers, missed.sequence))
+            found = next((m for m in map(masks.any_mask_of, tensors) if m is not None), None)
+            if found is None:
+                missed.refuse()
+    return found
+
+
+def _missed_inside(graph: Any) -> list[Missed]:
+    if graph not in _missed_in:
+        nested = [
+            output
+            for node in nodes_before(graph.outputs, lambda _: False)
+            if internals.graph_of(node.op) is not None and not has_own_rule(node.op)
+            for output in node.outputs
+        ]
+        _missed_in[graph] = sorted({each for y in nested for each in followed(y).missed})
+    return _missed_in[graph]
 
 
 def _refusal(layer: Any, leak: str, remedy: str) -> str:

@@ -101,9 +101,9 @@ def with_nested_reader(between, wrap=lambda model: model):
     return keras.Model(x, wrap(inner)(ksl.MaskZero(mask_value=np.nan)(x)))
 
 
-@pytest.mark.parametrize("between", [RIGHT["residual"], REFUSED["Conv1D"]])
-def test_a_mask_that_is_lost_in_a_nested_model_is_refused(between):
-    x = padded(X, MASK, np.nan)
+@pytest.mark.parametrize("name", ["Conv1D", "GRU"])
+def test_padding_that_gets_in_within_a_nested_model_is_refused(name):
+    x, between = padded(X, MASK, np.nan), REFUSED[name]
     with pytest.raises(ksl.PaddingError, match="'reader'.*Wrap the nested model"):
         with_nested_reader(between).predict_on_batch(x)
     safe = with_nested_reader(between, lambda model: ksl.MaskZero(model, None))
@@ -113,11 +113,15 @@ def test_a_mask_that_is_lost_in_a_nested_model_is_refused(between):
 KEPT = {
     "dense": lambda h: layers.Dropout(0.5)(dense()(h)),
     "merged": lambda h: layers.Add()([h, ksl.BlockLSTM(2)(dense()(h))]),
+    "residual": RIGHT["residual"],
+    "gated": gated,
+    "masked_again": lambda h: ksl.MaskZero()(h + 1),
+    "attention": lambda h: layers.Add()([h, layers.MultiHeadAttention(1, 2)(h, h)]),
     "taken_back": lambda h: gated(ksl.MaskZero()(h)),
 }
 
 
 @pytest.mark.parametrize("name", KEPT)
-def test_a_nested_model_that_keeps_its_mask_needs_no_wrapper(name):
+def test_a_nested_model_takes_the_mask_that_it_is_handed(name):
     model = with_nested_reader(KEPT[name])
     close(model.predict_on_batch(padded(X, MASK, np.nan))[ROWS], model(X))

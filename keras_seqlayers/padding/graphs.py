@@ -81,10 +81,7 @@ def with_specs(arguments: Any, spec_of: Callable[[keras.KerasTensor], Spec]) -> 
 
 
 def nodes_before(
-    outputs: Iterable[keras.KerasTensor],
-    is_known: Callable[[keras.KerasTensor], bool],
-    *,
-    with_wired_masks: bool = False,
+    outputs: Iterable[keras.KerasTensor], is_known: Callable[[keras.KerasTensor], bool]
 ) -> list[Node]:
     """The nodes that lead from known tensors to `outputs`, in order."""
     ordered: list[Node] = []
@@ -96,7 +93,7 @@ def nodes_before(
             ordered.append(item)
         elif not is_known(item) and id(item) not in seen and (node := internals.node_of(item)):
             seen.update(map(id, node.outputs))
-            node = node if with_wired_masks else _without_wired_masks(node)
+            node = _without_wired_masks(node)
             leaves = tree.flatten((node.args, node.kwargs))
             pending += [node, *(x for x in reversed(leaves) if isinstance(x, keras.KerasTensor))]
     return ordered

@@ -1,6 +1,7 @@
 """Every use of Keras that is not public API. The tests run it on the oldest and newest Keras."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -65,6 +66,12 @@ def running_graphs() -> list[GraphRun]:
             first = next(iter(node.arguments.args), None)
             runs.append(GraphRun(graph, node.operation, id(first), values))
     return runs
+
+
+def run_graph(graph: Any, inputs: Any, stand_in: Callable[[Any], Any]) -> Any:
+    """Runs a Functional model on inputs of any size, with `stand_in(op)` in place of each op."""
+    outputs = graph._run_through_graph(flat_inputs(graph, inputs), operation_fn=stand_in)
+    return pack_outputs(graph, keras.tree.flatten(outputs))
 
 
 def standard_inputs(graph: Any, inputs: Any) -> list[Any]:

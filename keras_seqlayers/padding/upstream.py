@@ -32,8 +32,8 @@ _REMEDY = (
     + END_THE_MASK
 )
 _NESTED_REMEDY = (
-    "Wrap the nested model that holds it, as in `MaskZero(nested, mask_value=None)`, or convert "
-    f"the whole model with `from_keras`. {END_THE_MASK}"
+    "Wrap the nested model, and any layer named before it, as in `MaskZero(nested, "
+    f"mask_value=None)`, or convert the whole model with `from_keras`. {END_THE_MASK}"
 )
 _LOST = "its mask is lost on the way"
 
@@ -99,17 +99,20 @@ def _follow(
     given = list(map(known, tensors))
     padded = [each for each in given if each.layout.is_padded]
     leak = next(filter(None, (each.leak for each in given)), None)
+    missed = frozenset().union(*(each.missed for each in given))
     if (graph := internals.graph_of(node.op)) is not None and not has_own_rule(node.op):
         return _follow_model(node, graph, known, is_outermost)
     if hasattr(node.op, "mask_sources"):  # an imported graph says where its masks end
         sources = zip(node.outputs, node.op.mask_sources, strict=True)
-        return [_through_import(y, None if i is None else given[i]) for y, i in sources]
+        return [
+            replace(_through_import(y, None if i is None else given[i]), missed=missed)
+            for y, i in sources
+        ]
     specs = {id(x): Spec.of(x, each.layout.home) for x, each in zip(tensors, given, strict=True)}
     refusals: list[str] = []
     args, kwargs = with_specs((node.args, node.kwargs), lambda x: specs[id(x)])
     plan = Planner(refusals.append).plan(node.op, args, kwargs, node.outputs)
     gets_masks = all(each.has_mask for each in padded) and _is_handed_masks(node, plan)
-    missed = frozenset().union(*(each.missed for each in given))
     if not is_outermost and has_own_rule(node.op):
         lacks = _missed_by(node, known)
         gets_masks = gets_masks or _has_looked_back(node) or any(x.carriers for x in lacks)

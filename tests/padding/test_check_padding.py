@@ -151,3 +151,21 @@ def test_targets_go_by_the_outputs_names():
 def test_bad_input_is_named(model, options, message):
     with pytest.raises(ValueError, match=message):
         ksl.check_padding(model(), X, **options)
+
+
+@pytest.mark.parametrize("length", [None, 4])
+def test_a_mask_that_a_nested_model_takes_back_raises_no_alarm(length):
+    x = keras.Input((length, 2))
+    stages = [ksl.MaskZero(), keras.Model(x, ksl.BlockLSTM(2)(x + dense()(x)))]
+    ksl.check_padding(model_of(*stages, shape=(length, 2)), X)
+    with pytest.raises(ksl.PaddingError, match="result of 'culprit'"):
+        ksl.check_padding(model_of(*stages, convolution(name="culprit"), shape=(length, 2)), X)
+
+
+def test_lists_of_numbers_are_arrays():
+    model = model_of(dense(), gru(name="culprit"))
+    model.compile(loss="mse")
+    with pytest.raises(ksl.PaddingError, match="'culprit'"):
+        ksl.check_padding(model, X.tolist(), X[:, 0].tolist())
+    with pytest.raises(ValueError, match="each of the model's 1 inputs"):
+        ksl.check_padding(model, [X, X])

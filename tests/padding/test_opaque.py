@@ -74,7 +74,7 @@ def test_what_passes_its_trial_is_right(make):
     ],
 )
 def test_what_fails_its_trial_is_refused(make):
-    with pytest.raises(ksl.PaddingError, match="'code'.*`mask` argument"):
+    with pytest.raises(ksl.PaddingError, match=r"'code'.*`mask` argument"):
         model_of(ksl.MaskZero(make()))
 
 

@@ -90,7 +90,7 @@ def test_a_user_can_say_where_a_mask_ends():
 def test_a_format_that_contradicts_the_input_is_refused(masked):
     x = keras.Input((2, None))
     x = ksl.MaskZero(data_format="channels_first")(x) if masked else x
-    with pytest.raises(ksl.PaddingError, match="'last'.*channels_last.*axes \\(0, 2\\)"):
+    with pytest.raises(ksl.PaddingError, match=r"'last'.*channels_last.*axes \(0, 2\)"):
         ksl.LastTimeStep(name="last")(ksl.BlockLSTM(3, data_format="channels_first")(x))
 
 
@@ -104,7 +104,7 @@ def with_nested_reader(between, wrap=lambda model: model):
 @pytest.mark.parametrize("name", ["Conv1D", "GRU"])
 def test_padding_that_gets_in_within_a_nested_model_is_refused(name):
     x, between = padded(X, MASK, np.nan), REFUSED[name]
-    with pytest.raises(ksl.PaddingError, match="'reader'.*Wrap the nested model"):
+    with pytest.raises(ksl.PaddingError, match=r"'reader'.*Wrap the nested model"):
         with_nested_reader(between).predict_on_batch(x)
     safe = with_nested_reader(between, lambda model: ksl.MaskZero(model, None))
     close(array(safe(x))[ROWS], safe(X))

@@ -31,7 +31,8 @@ def check_padding(
     """Raises a `PaddingError` if padding `x` changes what `model` predicts for its real steps.
 
     The error names the first layer whose result changes. Check a model once it has trained a
-    little: while its biases are zero, padding often stays zero by chance.
+    little: while its biases are zero, padding often stays zero by chance. It runs with
+    `training=False`, so padding that only gets into batch statistics is not seen.
 
     Args:
         model: Any Keras model. It is left as it was, but for its metrics, which are reset.
@@ -51,7 +52,7 @@ def check_padding(
     """
     if y is not None and not getattr(model, "compiled", False):
         raise ValueError("To check the loss and metrics on `y`, compile the model first.")
-    x, y = (tree.map_structure(_as_array, each) for each in (x, y))
+    x, y = _as_arrays(x), _as_arrays(y)
     if not model.built:
         model(x)
     if tolerance is None:
@@ -63,6 +64,13 @@ def check_padding(
         check.against(
             padding, tree.pack_sequence_as(x, [each.padded(padding) for each in sequences])
         )
+
+
+def _as_arrays(data: Any) -> Any:
+    """Nested lists of numbers are one array, and not a structure of many."""
+    if isinstance(data, list) and all(isinstance(leaf, int | float) for leaf in tree.flatten(data)):
+        return _as_array(keras.ops.convert_to_tensor(data))
+    return tree.map_structure(_as_array, data)
 
 
 def _as_array(value: Any) -> np.ndarray | None:

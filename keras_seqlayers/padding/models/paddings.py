@@ -92,6 +92,11 @@ def _declared(model: Any, x: Any) -> tuple[list[Any], list[list[Any]]]:
     if (graph := internals.graph_of(model)) is None:
         return list(map(np.shape, arrays)), [[model]] * len(arrays)
     order = internals.flat_inputs(graph, tree.pack_sequence_as(x, list(range(len(arrays)))))
+    if len(order) != len(graph.inputs):
+        raise ValueError(
+            f"`x` must have an array for each of the model's {len(graph.inputs)} inputs. "
+            f"Received: x with {len(order)}"
+        )
     inputs = dict(zip(order, graph.inputs, strict=True))
     nodes = nodes_before(graph.outputs, lambda _: False)
     readers = [

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -132,13 +133,12 @@ def trace(model: Any, x: Any) -> Trace:
 
 def _run_nodes(graph: Any, inputs: Any, call: Callable[..., Any]) -> Any:
     """Runs a graph as Keras would, but for any length, and with nested graphs opened."""
-    values = dict(zip(map(id, graph.inputs), internals.flat_inputs(graph, inputs), strict=True))
-    for node in nodes_before(graph.outputs, lambda t: id(t) in values, with_wired_masks=True):
-        args, kwargs = tree.map_structure(lambda t: values.get(id(t), t), (node.args, node.kwargs))
-        inner = None if has_own_rule(node.op) else internals.graph_of(node.op)
-        outputs = _run_nodes(inner, args[0], call) if inner else call(node.op, args, kwargs)
-        values.update(zip(map(id, node.outputs), tree.flatten(outputs), strict=True))
-    return internals.pack_outputs(graph, [values[id(y)] for y in graph.outputs])
+
+    def run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inner = None if has_own_rule(op) else internals.graph_of(op)
+        return _run_nodes(inner, args[0], call) if inner else call(op, args, kwargs)
+
+    return internals.run_graph(graph, inputs, lambda op: partial(run, op))
 
 
 def _tensors(x: Any) -> Any:

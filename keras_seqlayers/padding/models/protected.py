@@ -52,9 +52,12 @@ class ProtectedFunctional(_Protected, keras.Model):
             graph, which the masks that our layers wire in would change.
     """
 
+    _places: dict[str, int]
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         places = {name: index for index, name in enumerate(kwargs.pop("layer_order", ()))}
-        vars(self)["_places"] = places  # the base class reads `layers` before it takes attributes
+        # The base class reads `layers` before it takes attributes.
+        object.__setattr__(self, "_places", places)
         super().__init__(*args, **kwargs)
         self._boundary = Boundary()
 

@@ -249,3 +249,14 @@ def test_what_cannot_be_converted_is_named(make, message):
     model = make()
     with pytest.raises(ValueError, match=message):
         ksl.from_keras(model)
+
+
+def test_training_the_copy_leaves_the_model_usable():
+    stock = keras.Sequential([keras.Input((None, 2), batch_size=1), layers.Masking()])
+    stock.add(layers.GRU(2, stateful=True))
+    before = [ops.convert_to_numpy(ops.copy(variable)) for variable in stock.variables]
+    safe = ksl.from_keras(stock)
+    safe.compile("sgd", "mse")
+    safe.train_on_batch(np.ones((1, 2, 2), "float32"), np.ones((1, 2), "float32"))
+    for variable, value in zip(stock.variables, before, strict=True):
+        np.testing.assert_array_equal(variable.numpy(), value)

@@ -5,7 +5,7 @@ import tempfile
 from typing import Any
 
 import keras
-from keras import layers
+from keras import layers, ops
 
 from keras_seqlayers.padding import internals
 from keras_seqlayers.padding.errors import describe
@@ -51,14 +51,19 @@ def copy_state(pairs: list[tuple[Any, Any]]) -> None:
         for weight, new in zip(layer.weights, copy.weights, strict=True):
             if copies.setdefault(id(weight), new) is not new:
                 _refuse_to_untie(layer)
-            new.assign(weight)
+            _assign(new, weight)
             new.trainable = weight.trainable
         if getattr(layer, "stateful", False):
             for state, new in zip(layer.states, copy.states, strict=True):
-                new.assign(state)
+                _assign(new, state)
     for layer, copy in pairs:
         if len(layer.weights) != len(copy.weights):
             _refuse_to_untie(layer)
+
+
+def _assign(new: keras.Variable, old: keras.Variable) -> None:
+    """On JAX `assign` shares the array, which training either model would then free."""
+    new.assign(ops.copy(old.value))
 
 
 def _refuse_to_untie(layer: Any) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops, tree
 
 from keras_seqlayers.layers.lstm_checks import check_lengths
-from keras_seqlayers.padding import internals, masks, upstream
+from keras_seqlayers.padding import internals, masks, nested, upstream
 from keras_seqlayers.padding.boundary import Boundary, carries_mask
 from keras_seqlayers.padding.formats import AXES, length_mask, mask_axes, mask_format
 from keras_seqlayers.padding.plans import activity_loss
@@ -54,7 +54,7 @@ class SequenceLayer(VersionedLayer):
         self._check_numpy_lengths(inputs, kwargs.get("sequence_length"))
         if any(isinstance(x, keras.KerasTensor) for x in tree.flatten(inputs)):
             return self._call_in_graph(inputs, kwargs)
-        if (lost := upstream.mask_in_nested_model(self)) is not None:
+        if (lost := nested.mask_in_nested_model(self)) is not None:
             kwargs["mask"] = lost
         if self.activity_regularizer is None:
             outputs = super().__call__(inputs, **self.keras_arguments(kwargs))

@@ -9,6 +9,8 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 # Up to 3.15, a model's `training` overrides the one that a layer was given in the graph.
 OUTER_TRAINING_WINS = keras.version().split(".")[:2] == ["3", "15"]
+# There, symmetric padding and the uneven margins of average pooling repeat the entry at the edge.
+REPEATS_EDGES = keras.backend.backend() == "torch" and keras.version().startswith("3.15.")
 NO_MASKS: dict[str, Any] = {"_supports_masking": True, "compute_mask": lambda *_: None}
 
 

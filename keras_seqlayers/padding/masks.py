@@ -150,6 +150,11 @@ def _accelerator(tensor: Tensor) -> Any:
     return on_torch if on_torch.serves(tensor) else None
 
 
+def is_plainly_packed(mask: Tensor, sequence: Tensor) -> bool:
+    """Whether no real step follows padding, where to look is cheaper than to move `sequence`."""
+    return bool(_accelerator(sequence)) and not (mask[..., 1:] > mask[..., :-1]).any()
+
+
 def steps_other_than(value: float, inputs: Tensor, axes: Sequence[int]) -> Tensor:
     """Whether any entry is not `value`, for each place along these axes, in this order."""
     others = [axis for axis in range(len(inputs.shape)) if axis not in axes]

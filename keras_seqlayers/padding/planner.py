@@ -130,7 +130,8 @@ def _annotated(site: Site, step: Step) -> Step:
     ):
         gives[0] = replace(gives[0], is_softmax=site.x.layout.is_softmax)
     mixed_by = next(filter(None, (spec.layout.mixed_by for spec in site.specs)), None)
-    if not mixed_by and rules.mixes_steps(op, name):
+    is_masked = any(spec.layout.timelines for spec in site.specs)
+    if not (mixed_by or is_masked) and rules.mixes_steps(op, name):
         mixed_by = describe(op)
     for index, output in enumerate(site.outputs if mixed_by else ()):
         if not gives[index].timelines and output is not None and None in output.shape[1:]:

@@ -69,6 +69,12 @@ class Run:
         given, batch_axis = tensor, source.batch_axis or 0
         for axis, old in source.timelines.items():
             new = target.timelines.get(axis, old)
+            if (
+                old is not new
+                and old.home is new.home
+                and masks.is_plainly_packed(self.mask(old.home), tensor)
+            ):
+                continue
             for indices in self._route(old, new):
                 tensor = take_steps(tensor, indices, batch_axis, axis)
         if id(given) in self.suspect:

@@ -4,7 +4,6 @@ Keras drops a mask at `+`, at a convolution and after a recurrent layer. Where a
 gives the unpadded result anyway, the mask is taken back. Otherwise the layer's call is refused.
 """
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,7 +24,6 @@ from keras_seqlayers.padding.run import Run
 from keras_seqlayers.padding.steps import END_THE_MASK, Needs, Spec
 from keras_seqlayers.padding.stock import has_own_rule, makes_masks
 from keras_seqlayers.padding.timelines import BATCH, GIVEN, Grid, Layout, Timeline
-from keras_seqlayers.types import Tensor
 
 _REMEDY = (
     "Wrap it, as in `MaskZero(layer, mask_value=None)`, or convert the model with `from_keras`. "
@@ -56,9 +54,6 @@ class Missed:
         if not self.is_from_old_file:
             raise PaddingError(self.refusal)
         warn_of_old_file(self.refusal)
-
-
-_missed_in: weakref.WeakKeyDictionary[Any, list[Missed]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -196,37 +191,6 @@ def _carriers(
 
     earlier = _symbolic([node.args for node in nodes_before([sequence], lambda _: False)])
     return tuple(id(x) for x in earlier if known(x).has_mask and steps(x) == steps(sequence))
-
-
-def mask_in_nested_model(layer: Any) -> Tensor | None:
-    """The mask that one of our layers has lost in a nested model. Refuses if padding got in.
-
-    Keras tells no layer that its model has been made part of another, so this waits for a run.
-    """
-    runs = [] if internals.is_dry_run() else internals.running_graphs()
-    found = None
-    for missed in (each for run in runs[1:] for each in _missed_inside(run.graph)):
-        if not missed.carriers:
-            missed.refuse()
-        elif runs[0].op is layer and runs[0].first_argument == missed.sequence:
-            # MultiHeadAttention deletes the masks on its arguments, and leaves one on its output.
-            tensors = (runs[0].values[key] for key in (*missed.carriers, missed.sequence))
-            found = next((m for m in map(masks.any_mask_of, tensors) if m is not None), None)
-            if found is None:
-                missed.refuse()
-    return found
-
-
-def _missed_inside(graph: Any) -> list[Missed]:
-    if graph not in _missed_in:
-        nested = [
-            output
-            for node in nodes_before(graph.outputs, lambda _: False)
-            if internals.graph_of(node.op) is not None and not has_own_rule(node.op)
-            for output in node.outputs
-        ]
-        _missed_in[graph] = sorted({each for y in nested for each in followed(y).missed})
-    return _missed_in[graph]
 
 
 def _refusal(layer: Any, leak: str, remedy: str) -> str:

@@ -4,8 +4,9 @@ import keras
 import numpy as np
 import pytest
 
+import keras_seqlayers as ksl
 from keras_seqlayers.padding import masks
-from tests.layers.helpers import normal
+from tests.layers.helpers import close, normal
 
 if keras.backend.backend() != "torch":
     pytest.skip("Torch's accelerators", allow_module_level=True)
@@ -51,3 +52,13 @@ def test_padding_is_found_by_its_value(value, axes):
     x[0, :2], x[0, 0, 5] = value, np.nan
     expected = (x.numpy() != np.float16(value)).any(axis=2).transpose(axes)
     np.testing.assert_array_equal(masks.steps_other_than(value, x, axes), expected)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_steps_stay_where_they_are_only_if_that_is_the_front(side):
+    x, real = normal(2, 64, 256), np.arange(64) < np.array([[40], [64]])
+    real = real if side == "right" else real[:, ::-1].copy()
+    convolution = keras.layers.Conv1D(256, 2, 2)
+    outputs = ksl.MaskZero(convolution, None)(x, mask=real)
+    assert on_torch.serves(torch.tensor(x))
+    close(outputs[0][masks.mask_of(outputs)[0]], convolution(x[:1, real[0]])[0])

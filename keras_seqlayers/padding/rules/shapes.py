@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from keras import ops, tree
 
+from keras_seqlayers.padding import internals
 from keras_seqlayers.padding.meeting import meet
-from keras_seqlayers.padding.rules.windows import REPEATS_EDGES, repeated, resizing
+from keras_seqlayers.padding.rules.windows import repeated, resizing
 from keras_seqlayers.padding.run import take_steps
 from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step, rule, unchanged
 from keras_seqlayers.padding.timelines import Grid, Layout, Timeline
@@ -106,7 +107,7 @@ def _mirrored(site: Site, axis: int, widths: np.ndarray) -> Step:
         period = ops.maximum(2 * (lengths - 1 + repeats), 1)
         phase = ops.mod(steps, period)
         sources = ops.minimum(phase, period - repeats - phase)
-        if REPEATS_EDGES and repeats:
+        if internals.REPEATS_EDGES and repeats:
             sources = ops.maximum(ops.minimum(steps, lengths - 1), 0)
         x = take_steps(call.x, sources, layout.batch_axis or 0, axis)
         return ops.pad(x, others, site.op.mode) if np.any(others) else x

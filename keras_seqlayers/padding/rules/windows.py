@@ -15,9 +15,6 @@ from keras_seqlayers.padding.stock import stock_class
 from keras_seqlayers.padding.timelines import Grid, Layout, Timeline
 from keras_seqlayers.types import Tensor
 
-# There, symmetric padding and the uneven margins of average pooling repeat the entry at the edge.
-REPEATS_EDGES = keras.backend.backend() == "torch" and keras.version().startswith("3.15.")
-
 
 class _Along(NamedTuple):
     """Where time lies in the input of a layer that has spatial axes."""
@@ -159,7 +156,7 @@ def pooling(site: Site) -> Step:
         return unchanged(site)
 
     is_max = stock_class(site.op).__name__.startswith("Max")
-    if REPEATS_EDGES and not is_max and site.op.padding == "same":
+    if internals.REPEATS_EDGES and not is_max and site.op.padding == "same":
         return _average_with_edges(site, along)
 
     def pool_real(call: Call, x: Tensor, real: Tensor) -> Tensor:

@@ -136,13 +136,14 @@ def place(mask: Tensor, axes: Sequence[int], rank: int) -> Tensor:
 
 def fill(tensor: Tensor, real: Tensor, value: float = 0) -> Tensor:
     """A new tensor with `value` where `real` is false. It selects, as a product would keep NaN."""
-    if value == 0 and (fast := _accelerator(tensor)) and ops.is_tensor(real) and real.is_cpu:
+    if value == 0 and (fast := accelerator_for(tensor)) and ops.is_tensor(real) and real.is_cpu:
         return fast.KeepReal.apply(tensor, real)
     filler = ops.zeros((), tensor.dtype) if value == 0 else ops.full((), value, tensor.dtype)
     return export.where(real, tensor, filler)
 
 
-def _accelerator(tensor: Tensor) -> Any:
+def accelerator_for(tensor: Tensor) -> Any:
+    """The module `on_torch`, if it serves this tensor."""
     if keras.backend.backend() != "torch" or not accelerators.are_enabled():
         return None
     from keras_seqlayers.padding import on_torch
@@ -152,13 +153,13 @@ def _accelerator(tensor: Tensor) -> Any:
 
 def is_plainly_packed(mask: Tensor, sequence: Tensor) -> bool:
     """Whether no real step follows padding, where to look is cheaper than to move `sequence`."""
-    return bool(_accelerator(sequence)) and not (mask[..., 1:] > mask[..., :-1]).any()
+    return bool(accelerator_for(sequence)) and not (mask[..., 1:] > mask[..., :-1]).any()
 
 
 def steps_other_than(value: float, inputs: Tensor, axes: Sequence[int]) -> Tensor:
     """Whether any entry is not `value`, for each place along these axes, in this order."""
     others = [axis for axis in range(len(inputs.shape)) if axis not in axes]
-    if others and not math.isnan(value) and (fast := _accelerator(inputs)):
+    if others and not math.isnan(value) and (fast := accelerator_for(inputs)):
         found = fast.any_differs(inputs, value, others)
         return any_except(found, [sorted(axes).index(axis) for axis in axes])
     return any_except(_differs(inputs, value), axes)

@@ -41,6 +41,19 @@ class KeepReal(torch.autograd.Function):
         return torch.where(context.real, change, 0)
 
 
+class RealRows:
+    """Takes the real rows out of a tensor, and puts results back among zeros."""
+
+    def __init__(self, real: torch.Tensor) -> None:
+        self._count, self._indices = len(real), real.nonzero()[:, 0]
+
+    def take(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.index_select(0, self._indices)
+
+    def put(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.new_zeros(self._count, *rows.shape[1:]).index_add_(0, self._indices, rows)
+
+
 def any_differs(x: torch.Tensor, value: float, axes: Sequence[int]) -> torch.Tensor:
     """Whether any entry along `axes` is not `value`, which is not NaN."""
     x, wanted = x.detach(), torch.tensor(value, dtype=x.dtype)

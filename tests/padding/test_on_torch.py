@@ -6,7 +6,7 @@ import pytest
 
 import keras_seqlayers as ksl
 from keras_seqlayers.padding import masks
-from tests.layers.helpers import close, normal
+from tests.layers.helpers import FORMATS, close, in_format, mask_in_format, normal
 
 if keras.backend.backend() != "torch":
     pytest.skip("Torch's accelerators", allow_module_level=True)
@@ -62,3 +62,19 @@ def test_steps_stay_where_they_are_only_if_that_is_the_front(side):
     outputs = ksl.MaskZero(convolution, None)(x, mask=real)
     assert on_torch.serves(torch.tensor(x))
     close(outputs[0][masks.mask_of(outputs)[0]], convolution(x[:1, real[0]])[0])
+
+
+@pytest.mark.parametrize("share", [0, 0.6])
+@pytest.mark.parametrize("data_format", FORMATS)
+def test_dense_on_the_real_rows_alone_equals_the_portable_code(data_format, share):
+    real = np.random.default_rng(0).random((8, 64)) < share
+    values = in_format(np.where(real[..., None], normal(8, 64, 70), np.nan), data_format)
+    dense = keras.layers.Dense(3, "softmax", bias_initializer="ones", activity_regularizer="l2")
+    layer, results = ksl.TimeDistributedFF(dense, data_format=data_format), []
+    for enabled in False, True:
+        ksl.use_accelerators(enabled)
+        x = torch.tensor(values, dtype=torch.float32, requires_grad=True)
+        y = layer(x, mask=mask_in_format(real, data_format))
+        loss = y.square().sum() + sum(layer.losses)
+        results.append([y, loss, *torch.autograd.grad(loss, [x, dense.kernel.value])])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

@@ -237,6 +237,7 @@ PRODUCTS = [
     case("gram", dense, lambda x: turned(x) @ x),
     case("matmul attention", lambda x: ops.softmax(x @ turned(conv(x))) @ x),
     case("einsum attention", attention_by_hand),
+    case("last step as query", lambda x: x + layers.Attention()([x[:, -1:], x])),
     case("one tensor twice", lambda x: ops.einsum("bqf,bkf,bqg->bkg", x, x, conv(x))),
     case("dot", lambda x: layers.Dot(1, normalize=True)([dense(x), conv(x)])),
     case("einsum dense", make(layers.EinsumDense, "abc,cd->abd", (None, 3), bias_axes="d")),

@@ -124,6 +124,8 @@ class Folding:
             run.note_sequences(lambda: shape[self.axes[0]])
         else:
             run.note_mask(real)
+        if real is not None and (fast := self._accelerator(call)):
+            return self._run_real_rows(call, fast.RealRows(self._fold_mask(real)), grid)
         values = call.values | self._fold_all(call, real)
         outputs = settled(run, self.inner(run, values, call.training), self.inner.gives)
         flat = tree.flatten(outputs)
@@ -140,6 +142,17 @@ class Folding:
             for old, new in zip(inner.home.timelines.values(), nested, strict=True):
                 run.masks[new] = self._unfold_mask(run.mask(old), grid)
         return tree.pack_sequence_as(outputs, flat)
+
+    def _accelerator(self, call: Call) -> Any:
+        is_simple = len(self.site.specs) == 1 and not (self.narrows or isinstance(self.batch, Rows))
+        return masks.accelerator_for(call.x) if is_simple and self._is_tame() else None
+
+    def _run_real_rows(self, call: Call, rows: Any, grid: Sequence[Any]) -> Tensor:
+        """Where shapes may depend on data, the layer need not see the padding at all."""
+        x = rows.take(self._fold(call.x))
+        call.run.masks[self.rows] = ops.ones(ops.shape(x)[:1], "bool")  # type: ignore[index]
+        y = self.inner(call.run, {self.folded[self.site.x]: x}, call.training)
+        return call.run.note_zeroed(self._unfold(rows.put(y), grid), self.gives[0])
 
     def _unfold(self, rows: Tensor, grid: Sequence[Any]) -> Tensor:
         sequence = ops.reshape(rows, (*grid, *ops.shape(rows)[1:]))

@@ -3,6 +3,7 @@
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.importer import import_tf_graph
 from keras_seqlayers.convert.verify.check import verify_import
+from keras_seqlayers.export import exporting
 from keras_seqlayers.layers.bidirectional import Bidirectional
 from keras_seqlayers.layers.block_lstm import BlockLSTM
 from keras_seqlayers.layers.last_time_step import LastTimeStep
@@ -22,6 +23,7 @@ __all__ = [
     "PaddingError",
     "TimeDistributedFF",
     "check_padding",
+    "exporting",
     "from_keras",
     "import_tf_graph",
     "use_accelerators",

@@ -21,13 +21,17 @@ def onnx(model, folder):
     return lambda *arrays: session.run(None, named(arrays))
 
 
-def litert(model, folder):
+def interpreted(content):
     from ai_edge_litert.interpreter import Interpreter
 
+    run = Interpreter(model_content=content).get_signature_runner()
+    return lambda *arrays: run(**named(arrays))
+
+
+def litert(model, folder):
     path, built_in = str(folder / "model.tflite"), [tf.lite.OpsSet.TFLITE_BUILTINS]
     model.export(path, format="litert", verbose=False, target_spec={"supported_ops": built_in})
-    run = Interpreter(path).get_signature_runner()
-    return lambda *arrays: run(**named(arrays))
+    return interpreted((folder / "model.tflite").read_bytes())
 
 
 ROUTES = {"tensorflow": [saved_model, onnx, litert], "jax": [saved_model]}

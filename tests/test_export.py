@@ -3,14 +3,17 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import ops
 
 import keras_seqlayers as ksl
+from keras_seqlayers.lstm.loop import scan_in_blocks
 from tests.lstm.reference import assert_close, normal
-from tests.runtimes import ROUTES, onnx
+from tests.runtimes import ROUTES, interpreted, named, onnx, saved_model
 
 BACKEND = keras.backend.backend()
-SIZES = [(3, 5), (2, 9), (1, 1), (4, 2)]
+on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="its converters")
+SIZES = [(3, 5), (2, 9), (1, 1), (4, 2), (2, 275)]  # the last has several blocks of blocks
 
 
 def randomised(model, scale=0.6):
@@ -101,3 +104,122 @@ def test_onnx_from_torch_never_freezes_a_size(make_model, make_inputs, tmp_path)
     else:
         with pytest.raises(ValueError, match="would freeze"):
             onnx(model, tmp_path)
+
+
+def op_types(path):
+    import onnx
+
+    return [node.op_type for node in onnx.load(path).graph.node]
+
+
+@on_tensorflow
+def test_onnx_has_its_own_lstm_op(tmp_path):
+    x, state = keras.Input((None, 3), name="in0"), keras.Input((2,), name="in1")
+    layer = ksl.Bidirectional(ksl.BlockLSTM(2, use_peephole=True, return_state=True))
+    y, *states = layer(ksl.MaskZero(mask_value=np.nan)(x), initial_state=[state, -state] * 2)
+    summary = ksl.BlockLSTM(2, return_sequences=False)(y)
+    model, rng = (
+        randomised(keras.Model([x, state], [y, summary, *states])),
+        np.random.default_rng(0),
+    )
+    batches = [
+        [*features(rng, *size), normal(rng, size[0], 2)] for size in [*SIZES, (2, 0), (0, 2)]
+    ]
+    batches[0][0][1] = np.nan  # an empty row
+    model(batches[0])
+    run = onnx(model, tmp_path)
+    kinds = op_types(tmp_path / "model.onnx")
+    assert (kinds.count("LSTM"), kinds.count("Loop")) == (3, 0)
+    for arrays in batches:
+        assert_close(run(*arrays), model(arrays), 1e-4)
+
+
+@on_tensorflow
+def test_what_the_exported_loop_copies_grows_with_the_length_alone(monkeypatch):
+    scatter, copied = ops.scatter_update, []
+    monkeypatch.setattr(
+        ops, "scatter_update", lambda b, *a: copied.append(len(b)) or scatter(b, *a)
+    )
+    steps = ops.arange(600, dtype="float32")[:, None]
+    final, sums = scan_in_blocks(ops.add, ops.zeros((1,)), steps, lambda state: state)
+    assert_close([final, sums], [ops.sum(steps, 0), ops.cumsum(steps, 0)])
+    assert sum(copied) < 40 * 600
+
+
+def traced(model):
+    signature = [tf.TensorSpec(x.shape, x.dtype, x.name) for x in model.inputs]
+    function = tf.function(lambda *inputs: model(list(inputs)), input_signature=signature)
+    function.get_concrete_function()
+    return function
+
+
+def by_tf2onnx(function, folder):
+    import onnxruntime
+    import tf2onnx
+
+    path = str(folder / "model.onnx")
+    tf2onnx.convert.from_function(function, function.input_signature, output_path=path)
+    session = onnxruntime.InferenceSession(path)
+    return lambda *arrays: session.run(None, named(arrays))
+
+
+def by_litert(function, folder):
+    holder = tf.Module()
+    holder.weights = list(function.get_concrete_function().variables)
+    converter = tf.lite.TFLiteConverter.from_concrete_functions
+    return interpreted(converter([function.get_concrete_function()], holder).convert())
+
+
+@on_tensorflow
+@pytest.mark.parametrize(
+    ("convert", "format"), [(by_tf2onnx, None), (by_tf2onnx, "onnx"), (by_litert, None)]
+)
+def test_a_trace_of_ones_own_converts_later_and_still_runs(convert, format, tmp_path):
+    model, arrays = randomised(classifier()), features(np.random.default_rng(0), 3, 20)
+    with ksl.exporting(format):
+        function = traced(model)
+    assert_close(convert(function, tmp_path)(*arrays), model(arrays), 1e-4)
+    assert_close(function(*map(np.float32, arrays)), model(arrays), 1e-4)
+    assert not format or "LSTM" in op_types(tmp_path / "model.onnx")
+
+
+@on_tensorflow
+def test_an_unmarked_trace_is_right_or_fails(accelerated, tmp_path):
+    arrays = features(np.random.default_rng(0), 3, 5)
+    x = keras.Input((None, 3), name="in0")
+    pooled = keras.Model([x], ksl.MaskZero(keras.layers.GlobalAveragePooling1D(), np.nan)(x))
+    assert_close(by_tf2onnx(traced(pooled), tmp_path)(*arrays), pooled(arrays), 1e-4)
+    with pytest.raises(Exception, match=r"INVALID_GRAPH|FAIL"):
+        by_tf2onnx(traced(stateful()), tmp_path)
+
+
+def stateful():
+    x = keras.Input((None, 3), batch_size=2, name="in0")
+    return randomised(keras.Model([x], ksl.BlockLSTM(2, stateful=True)(x)))
+
+
+@pytest.mark.parametrize("export", ROUTES.get(BACKEND, []))
+def test_state_is_kept_or_the_export_is_refused(export, tmp_path):
+    model, x = stateful(), normal(np.random.default_rng(0), 2, 3, 3)
+    expected = [model([x]), model([x])]
+    model.layers[-1].reset_state()
+    if BACKEND == "tensorflow" and export is saved_model:
+        run = export(model, tmp_path)
+        assert_close([run(x), run(x)], expected)
+    else:
+        with pytest.raises(ValueError, match=r"(?s)is stateful.*initial_state"):
+            export(model, tmp_path)
+
+
+@on_tensorflow
+def test_litert_with_int8_weights(tmp_path):
+    x = keras.Input((None, 64), name="in0")
+    model = keras.Model([x], ksl.BlockLSTM(128)(ksl.MaskZero()(x)))
+    arrays = [normal(np.random.default_rng(0), 2, 20, 64)]
+    expected, built_in = model(arrays), {"supported_ops": [tf.lite.OpsSet.TFLITE_BUILTINS]}
+    path = tmp_path / "model.tflite"
+    model.export(
+        str(path), "litert", target_spec=built_in, optimizations=[tf.lite.Optimize.DEFAULT]
+    )
+    assert_close(interpreted(path.read_bytes())(*arrays), expected, 3e-2)
+    assert path.stat().st_size < 2 * model.count_params()

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.one_backend
 
 PACKAGE = Path(__file__).parents[1] / "keras_seqlayers"
 # Each may import only those after it.
-PARTS = ["cli", "convert", "runtime", "padding.models", "layers", "padding", "lstm"]
+PARTS = ["cli", "convert", "runtime", "padding.models", "layers", "padding", "lstm", "export"]
 STAGES = [
     *("inspection", "verify", "importer", "building", "folds", "lowering", "symbolic"),
     *("prepare", "readers", "graph", "report", "errors"),
@@ -62,8 +62,8 @@ def test_passes_do_not_import_one_another(folder, runner):
 
 
 def test_only_the_importer_and_the_accelerators_import_a_backend():
-    others = ["lstm", "convert.verify.precision"]
-    allowed = {"tensorflow": ["convert", "lstm"], "jax": others}
+    others = ["export", "lstm", "convert.verify.precision"]
+    allowed = {"tensorflow": ["convert", "lstm", "export"], "jax": others}
     allowed["torch"] = [*others, "padding.on_torch"]
     for backend, parts in allowed.items():
         modules = {module for module, name in IMPORTS if within(name, backend)}

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import constraints, initializers, ops, regularizers
 
-from keras_seqlayers import lstm
+from keras_seqlayers import export, lstm
 from keras_seqlayers.layers import lstm_checks as checks
 from keras_seqlayers.layers.sequence_layer import SequenceLayer
 from keras_seqlayers.lstm.tf_layout import keras_weights
@@ -237,6 +237,8 @@ class BlockLSTM(SequenceLayer):
     ) -> Any:
         mask = self.mask_on(sequences, sequences_mask if mask is None else mask)
         self._check_call(sequences, initial_state, mask, sequence_length)
+        if self.stateful:
+            sequences = export.guard_state(self, sequences)
         x = reformat(sequences, self.data_format, "time_major")
         _, batch, features = ops.shape(x)
         real = self._real_steps(x, mask, sequence_length)
@@ -252,7 +254,9 @@ class BlockLSTM(SequenceLayer):
         if self.return_gates:
             sequence, state = lstm.run_with_gates(*arguments)
         else:
-            needs = lstm.Needs(bool(training), final_c=self.return_state or self.stateful)
+            needs = lstm.Needs(
+                bool(training), self.return_sequences, self.return_state or self.stateful
+            )
             sequence, state = lstm.run(*arguments, needs)
         for variable, value in zip(self.states or [], state, strict=False):
             variable.assign(ops.stop_gradient(value))

@@ -1,4 +1,4 @@
-"""A loop over time that exports with an unknown length, or refuses to."""
+"""Loops over time that export with an unknown length, or refuse to."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,10 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_seqlayers.lstm.export import exporting, refuse_tracing
+from keras_seqlayers import export
+
+# The steps in a block, in a block of those, and so on.
+_SPANS = (4096, 256, 16)
 
 
 def scan_states(
@@ -18,9 +21,9 @@ def scan_states(
     There is one state more than there are steps: the initial one is first, or last in reverse.
     """
     if keras.backend.backend() == "tensorflow":
-        fill = _fill_buffers if exporting() else _fill_lists
+        fill = _fill_buffers if export.target() else _fill_lists
         return fill(advance, initial, sequences, reverse)
-    refuse_tracing()
+    export.refuse_tracing()
     ends = tree.map_structure(lambda state: state[None], initial)
     present = [sequence for sequence in tree.flatten(sequences) if sequence is not None]
     if present[0].shape[0] == 0:
@@ -37,26 +40,59 @@ def scan_states(
     return tree.map_structure(lambda *pair: ops.concatenate(pair), *parts)
 
 
-def _fill_buffers(advance: Callable[..., Any], initial: Any, sequences: Any, reverse: bool) -> Any:
-    # The one form that both ONNX and LiteRT accept. It may copy the buffers at every step.
-    steps = ops.shape(next(s for s in tree.flatten(sequences) if s is not None))[0]
+def scan_in_blocks(
+    advance: Callable[[Any, Any], Any],
+    initial: Any,
+    sequences: Any,
+    keep: Callable[[Any], Any],
+    spans: tuple[int, ...] = _SPANS,
+) -> tuple[Any, Any]:
+    """The final state, and what `keep` takes from the state after each step, stacked.
 
-    def body(count: Any, state: Any, buffers: Any) -> tuple[Any, Any, Any]:
-        t = steps - 1 - count if reverse else count
-        step = tree.map_structure(lambda s: None if s is None else s[t], sequences)
-        state = advance(state, step)
-        row = ops.reshape(t if reverse else t + 1, (1, 1))
-        buffers = tree.map_structure(
-            lambda buffer, value: ops.scatter_update(buffer, row, value[None]), buffers, state
+    The only loop that SavedModel, ONNX and LiteRT all accept writes into a tensor, and they copy
+    that tensor at every turn. So loops are nested, each over a few blocks of the one around it.
+    """
+    steps = ops.shape(next(s for s in tree.flatten(sequences) if s is not None))[0]
+    spans = tuple(span for span in spans if not isinstance(steps, int) or span < steps)
+
+    def body(start: Any, state: Any, buffers: Any) -> tuple[Any, Any, Any]:
+        if spans:
+            stop = ops.minimum(start + spans[0], steps)
+            block = tree.map_structure(lambda s: None if s is None else s[start:stop], sequences)
+            state, kept = scan_in_blocks(advance, state, block, keep, spans[1:])
+            rows = ops.expand_dims(ops.arange(start, stop, dtype="int32"), 1)
+        else:
+            stop, rows = start + 1, ops.reshape(start, (1, 1))
+            state = advance(state, tree.map_structure(lambda s: _row(s, start), sequences))
+            kept = tree.map_structure(lambda value: ops.expand_dims(value, 0), keep(state))
+        return (
+            stop,
+            state,
+            tree.map_structure(lambda b, k: ops.scatter_update(b, rows, k), buffers, kept),
         )
-        return count + 1, state, buffers
 
     buffers = tree.map_structure(
-        lambda state: ops.broadcast_to(state[None], (steps + 1, *ops.shape(state))), initial
+        lambda s: ops.zeros((steps, *ops.shape(s)), s.dtype), keep(initial)
     )
     # TensorFlow refuses to scatter into an empty batch, which has nothing to compute anyway.
     limit = steps * ops.minimum(ops.size(tree.flatten(initial)[0]), 1)
-    return ops.while_loop(lambda count, *_: count < limit, body, (0, initial, buffers))[2]
+    return ops.while_loop(lambda start, *_: start < limit, body, (0, initial, buffers))[1:]
+
+
+def _row(sequence: Any, index: Any) -> Any:
+    import tensorflow as tf
+
+    return None if sequence is None else tf.gather(sequence, index)  # one op in every runtime
+
+
+def _fill_buffers(advance: Callable[..., Any], initial: Any, sequences: Any, reverse: bool) -> Any:
+    def turned(values: Any) -> Any:
+        return tree.map_structure(
+            lambda s: s if s is None or not reverse else ops.flip(s, 0), values
+        )
+
+    _, later = scan_in_blocks(advance, initial, turned(sequences), lambda state: state)
+    return turned(tree.map_structure(lambda a, b: ops.concatenate([a[None], b]), initial, later))
 
 
 def _fill_lists(advance: Callable[..., Any], initial: Any, sequences: Any, reverse: bool) -> Any:

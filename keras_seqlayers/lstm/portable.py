@@ -5,10 +5,12 @@ gradients, comes from applying the equations once to the whole sequence of state
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from keras import ops
 
-from keras_seqlayers.lstm import equations, export
+from keras_seqlayers import export
+from keras_seqlayers.lstm import equations
 from keras_seqlayers.lstm.arguments import Arguments
 from keras_seqlayers.lstm.equations import Cell, Gates, State, dropped, product, select
 from keras_seqlayers.lstm.loop import scan_states
@@ -17,19 +19,19 @@ from keras_seqlayers.types import Tensor
 
 def run(cell: Cell, x: Tensor, real: Tensor | None, state: State) -> tuple[Tensor, State]:
     """The `h` of each step and the final state, for time-major `x` and a (time, batch, 1) mask."""
-    states = _states(cell, _cleared(x, real), real, state)
+    states = _states(cell, cleared(x, real), real, state)
     return select(real, states.h[1:]), State(states.h[-1], states.c[-1])
 
 
 def run_with_gates(cell: Cell, x: Tensor, real: Tensor | None, state: State) -> tuple[Gates, State]:
     """As `run`, with all seven outputs of each step."""
-    x = _cleared(x, real)
+    x = cleared(x, real)
     states = _states(cell, x, real, state)
     gates = _gates(cell, _project(cell, x), State(states.h[:-1], states.c[:-1]))
     return Gates(*(select(real, gate) for gate in gates)), State(states.h[-1], states.c[-1])
 
 
-def _cleared(x: Tensor, real: Tensor | None) -> Tensor:
+def cleared(x: Tensor, real: Tensor | None) -> Tensor:
     return x if real is None else export.where(real, x, 0)
 
 
@@ -73,13 +75,20 @@ def _with_gradient(
     return State(*ops.unstack(recurrence(*tensors)))
 
 
-def _forward(cell: Cell, x: Tensor, real: Tensor | None, initial: State) -> State:
+def stepper(cell: Cell, x: Tensor, real: Tensor | None) -> tuple[Callable[..., State], Any]:
+    """The function that takes a state one step on, and the sequences that it reads."""
+
     def advance(state: State, step: tuple[Tensor, Tensor | None]) -> State:
         projected, real = step
         gates = _gates(cell, projected, state)
         return State(select(real, gates.h, state.h), select(real, gates.cs, state.c))
 
-    return scan_states(advance, initial, (_project(cell, x), real))
+    return advance, (_project(cell, x), real)
+
+
+def _forward(cell: Cell, x: Tensor, real: Tensor | None, initial: State) -> State:
+    advance, steps = stepper(cell, x, real)
+    return scan_states(advance, initial, steps)
 
 
 def _backward(

@@ -16,7 +16,8 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_seqlayers.lstm import accelerators, export
+from keras_seqlayers import export
+from keras_seqlayers.lstm import accelerators
 from keras_seqlayers.padding.formats import AXES
 from keras_seqlayers.types import Shape, Tensor
 

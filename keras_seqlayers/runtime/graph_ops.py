@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_seqlayers.lstm.export import refuse_tracing
+from keras_seqlayers.export import refuse_tracing
 from keras_seqlayers.runtime import program as programs
 from keras_seqlayers.runtime.cut_guard import CutGuard
 from keras_seqlayers.runtime.kernels import available

@@ -11,8 +11,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_seqlayers.lstm.export import exporting, where
-from keras_seqlayers.lstm.loop import scan_states
+from keras_seqlayers import export
+from keras_seqlayers.lstm.loop import scan_in_blocks, scan_states
 from keras_seqlayers.runtime.dimensions import OPERATORS
 from keras_seqlayers.types import Tensor
 
@@ -57,7 +57,7 @@ def kernel(function: Kernel) -> Kernel:
     return function
 
 
-kernel(where)
+kernel(export.where)
 
 
 def available(dtype: str) -> str:
@@ -107,7 +107,7 @@ def _reshape(x: Tensor, *, newshape: list[Any]) -> Tensor:
 @kernel
 def _squeeze(x: Tensor, *, is_output: bool) -> Tensor:
     """Drops the axes that turn out to be 1. Only a model's output may change its rank like that."""
-    if exporting():  # a signature has one rank
+    if export.target():  # a signature has one rank
         return x
     if is_output:
         return ops.squeeze(x)
@@ -179,7 +179,7 @@ def _slice(x: Tensor, *, axis: int, start: Any, stop: Any, step: int) -> Tensor:
 @kernel
 def _select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """Whole rows of `x` or of `y`."""
-    return where(ops.reshape(condition, [-1] + [1] * (len(x.shape) - 1)), x, y)
+    return export.where(ops.reshape(condition, [-1] + [1] * (len(x.shape) - 1)), x, y)
 
 
 @kernel
@@ -210,7 +210,7 @@ def _cond(*, blocks: list[Kernel], condition: Any) -> Tensor:
     if isinstance(condition, int):
         return (then if condition else otherwise)()[0]
     holds, branches = ops.not_equal(condition, 0), [lambda: otherwise()[0], lambda: then()[0]]
-    if exporting():  # ONNX and LiteRT have no switch
+    if export.target():  # ONNX and LiteRT have no switch
         return ops.cond(holds, *reversed(branches))
     # TensorFlow's XLA compiles both branches of a cond, though one may not fit the sizes at hand.
     # Of a switch on those sizes it compiles only the branch that is taken.
@@ -237,6 +237,9 @@ def _scan(
     blanks = [ops.zeros(tuple(shape), available(dtype)) for shape, dtype in outputs]
     sequences = [_arange(size=length), *operands[states:]]
     initial = [*operands[:states], *blanks]
+    if _tensorflow_exports():
+        final, stacked = scan_in_blocks(advance, initial, sequences, lambda each: each[states:])
+        return final[:states] + stacked
     # JAX exports only a scan that is sure to take a step, so a symbolic length gets a spare one.
     spare = not isinstance(length, int) and not ops.is_tensor(length)
     sequences = [_with_spare(sequence, 0) for sequence in sequences] if spare else sequences
@@ -247,7 +250,7 @@ def _scan(
 
 def _tensorflow_exports() -> bool:
     """Whether the ops may be bound for ONNX or LiteRT."""
-    return keras.backend.backend() == "tensorflow" and exporting()
+    return keras.backend.backend() == "tensorflow" and export.target() is not None
 
 
 def _scalar(size: Any) -> Tensor:

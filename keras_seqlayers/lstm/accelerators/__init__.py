@@ -5,6 +5,7 @@ import importlib
 import keras
 from keras import ops
 
+from keras_seqlayers import export
 from keras_seqlayers.lstm import portable
 from keras_seqlayers.lstm.accelerators.limits import Needs
 from keras_seqlayers.lstm.equations import Cell, State
@@ -33,6 +34,10 @@ def run(
     cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
 ) -> tuple[Tensor, State]:
     """`portable.run` by the fastest means."""
+    if export.is_tensorflow_graph(x) and export.target():
+        return importlib.import_module("keras_seqlayers.lstm.exported").run(
+            cell, x, real, state, needs
+        )
     module = _MODULES.get(keras.backend.backend()) if _enabled else None
     accelerator = module and importlib.import_module(f"{__name__}.{module}")
     if not accelerator or 0 in tuple(x.shape) or not accelerator.serves(x):

@@ -12,4 +12,5 @@ class Needs(NamedTuple):
     """What the caller will ask of a result."""
 
     gradients: bool = True  # only a hint: without it they take longer
+    sequence: bool = True  # without it, the steps' `h` may be None
     final_c: bool = True  # without it, the final state's `c` may be None

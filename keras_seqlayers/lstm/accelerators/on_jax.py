@@ -5,17 +5,17 @@ from typing import Any
 
 import jax
 
+from keras_seqlayers import export
 from keras_seqlayers.lstm.accelerators import blocks
 from keras_seqlayers.lstm.accelerators.limits import Needs
 from keras_seqlayers.lstm.equations import Cell, State
-from keras_seqlayers.lstm.export import exporting
 from keras_seqlayers.types import Tensor
 
 
 def serves(x: Tensor) -> bool:
     # On other devices, a loop whose length depends on data waits for the host at every step.
     sized = all(isinstance(size, int) for size in x.shape)
-    return sized and jax.default_backend() == "cpu" and not exporting()
+    return sized and jax.default_backend() == "cpu" and not export.target()
 
 
 def run(

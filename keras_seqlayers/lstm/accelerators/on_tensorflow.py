@@ -15,7 +15,6 @@ from keras_seqlayers.lstm.accelerators import blocks
 from keras_seqlayers.lstm.accelerators.limits import NO_SECOND_ORDER, Needs
 from keras_seqlayers.lstm.arguments import Arguments
 from keras_seqlayers.lstm.equations import Cell, State
-from keras_seqlayers.lstm.export import exporting
 from keras_seqlayers.types import Tensor
 
 _BLOCKS_PER_SEGMENT = 4  # where the length is known. Segments of padding need no trace.
@@ -26,7 +25,7 @@ def serves(x: Tensor) -> bool:
     # On a GPU, Keras compiles the whole model, and a loop whose length depends on data would
     # wait for the host at every step.
     on_cpu = not tf.config.get_visible_devices("GPU") and not tf.config.get_visible_devices("TPU")
-    return on_cpu and not tf.executing_eagerly() and not exporting()
+    return on_cpu and not tf.executing_eagerly()
 
 
 def run(

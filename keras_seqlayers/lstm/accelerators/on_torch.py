@@ -5,6 +5,7 @@ Neither takes a mask, so each row's real steps are moved to the front and put ba
 
 import torch
 
+from keras_seqlayers import export
 from keras_seqlayers.lstm.accelerators.limits import Needs
 from keras_seqlayers.lstm.accelerators.torch_loop import run_packed
 from keras_seqlayers.lstm.equations import Cell, State
@@ -16,7 +17,8 @@ SATURATING = 1e9  # a pre-activation that makes a gate exactly 0 or 1
 
 
 def serves(x: Tensor) -> bool:
-    return not (x.is_meta or torch.jit.is_tracing() or torch.compiler.is_exporting())
+    is_exporting = torch.jit.is_tracing() or torch.compiler.is_exporting() or export.is_declared()
+    return not (x.is_meta or is_exporting)
 
 
 @torch.compiler.disable  # it would unroll the loop, and again for every length

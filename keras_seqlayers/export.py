@@ -1,0 +1,120 @@
+"""Whether a trace will be exported, and what that changes in small ways."""
+
+import contextlib
+import math
+import traceback
+from collections.abc import Iterator
+from contextvars import ContextVar
+from enum import Enum, auto
+
+import keras
+from keras import ops
+
+from keras_seqlayers.types import Tensor
+
+
+class Target(Enum):
+    ONNX = auto()
+    ANY = auto()
+
+
+# Exporters trace the model themselves, and none says so. But each is on the stack meanwhile.
+_EXPORTERS = {
+    Target.ONNX: ("keras.src.export.onnx", "tf2onnx", "jax2onnx"),
+    Target.ANY: ("keras.src.export", "tensorflow.lite", "tensorflow.python.saved_model"),
+}
+_declared: ContextVar[Target | None] = ContextVar("export_target", default=None)
+
+
+@contextlib.contextmanager
+def exporting(format: str | None = None) -> Iterator[None]:
+    """Marks a trace of your own, such as a concrete function, as one that will be exported.
+
+    `model.export` needs no such mark. A function that was traced before keeps that trace, so make
+    a new one.
+
+    Args:
+        format: By default the trace suits SavedModel, ONNX and LiteRT alike. With `"onnx"` it is
+            for tf2onnx in this process alone, which then writes ONNX's own, faster `LSTM` op.
+    """
+    if format not in (None, "onnx"):
+        raise ValueError(f'`format` must be None or "onnx". Received: format={format!r}')
+    token = _declared.set(Target.ONNX if format else Target.ANY)
+    try:
+        yield
+    finally:
+        _declared.reset(token)
+
+
+def is_declared() -> bool:
+    return _declared.get() is not None
+
+
+def target() -> Target | None:
+    """Where the current trace is going, if it is being exported."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)]
+    found = (
+        each for each, names in _EXPORTERS.items() if any(m.startswith(names) for m in modules)
+    )
+    return Target.ONNX if _declared.get() is Target.ONNX else next(found, _declared.get())
+
+
+def is_tensorflow_graph(tensor: Tensor) -> bool:
+    """Whether `tensor` is in a trace that someone may yet convert, without saying so now."""
+    if keras.backend.backend() != "tensorflow":
+        return False
+    import tensorflow as tf
+
+    return not tf.executing_eagerly() and not isinstance(tensor, keras.KerasTensor)
+
+
+def where(keep: Tensor, value: Tensor, otherwise: Tensor) -> Tensor:
+    """`ops.where`, in a form that discards NaN and infinity in ONNX too."""
+    if not (is_tensorflow_graph(value) and keras.backend.is_float_dtype(value.dtype)):
+        return ops.where(keep, value, otherwise)
+    # tf2onnx turns a selection into two products, unless its condition is a test for NaN.
+    marker = ops.where(keep, 0.0, math.nan)
+    return ops.where(ops.not_equal(marker, marker), otherwise, value)
+
+
+def merge_leading(tensor: Tensor) -> Tensor:
+    """`tensor` with its first two axes as one."""
+    first, second, *rest = ops.shape(tensor)
+    rows = first * second
+    if keras.backend.backend() == "tensorflow" and ops.is_tensor(rows):
+        # This hides the product from tf2onnx, which would wrongly merge this reshape with the next.
+        rows = ops.abs(rows)
+    return ops.reshape(tensor, (rows, *rest))
+
+
+def guard_state(layer: keras.Layer, sequences: Tensor) -> Tensor:
+    """The input of a stateful layer. ONNX has no variables, and would forget the state."""
+    if (destination := target()) is Target.ONNX or (
+        destination and keras.backend.backend() == "jax"
+    ):
+        raise ValueError(
+            f"{layer.name!r} is stateful, and this export would forget its state after each call. "
+            "Export a model that takes and returns the state instead, as in "
+            "`y, h, c = BlockLSTM(units, return_state=True)(x, initial_state=[h0, c0])`."
+        )
+    if not is_tensorflow_graph(sequences):
+        return sequences
+    import tensorflow as tf
+
+    # tf2onnx has no translation of this identity, so converting the trace later fails, by its name.
+    name = "onnx_would_forget_this_state_so_pass_initial_state_instead"
+    return tf.grad_pass_through(lambda x: tf.raw_ops.Snapshot(input=x, name=name))(sequences)
+
+
+def refuse_tracing() -> None:
+    """Raises if Torch is recording one call, as if it stood for calls of every size."""
+    if keras.backend.backend() != "torch":
+        return
+    import torch
+
+    if torch.jit.is_tracing():
+        raise ValueError(
+            "TorchScript tracing, which Keras uses to export ONNX with unknown sizes from Torch, "
+            "would freeze the sequence length. Save the model as `.keras` and export it with "
+            "KERAS_BACKEND=tensorflow, or pass an `input_signature` with no unknown size."
+        )

@@ -77,16 +77,6 @@ def where(keep: Tensor, value: Tensor, otherwise: Tensor) -> Tensor:
     return ops.where(ops.not_equal(marker, marker), otherwise, value)
 
 
-def merge_leading(tensor: Tensor) -> Tensor:
-    """`tensor` with its first two axes as one."""
-    first, second, *rest = ops.shape(tensor)
-    rows = first * second
-    if keras.backend.backend() == "tensorflow" and ops.is_tensor(rows):
-        # This hides the product from tf2onnx, which would wrongly merge this reshape with the next.
-        rows = ops.abs(rows)
-    return ops.reshape(tensor, (rows, *rest))
-
-
 def guard_state(layer: keras.Layer, sequences: Tensor) -> Tensor:
     """The input of a stateful layer. ONNX has no variables, and would forget the state."""
     if (destination := target()) is Target.ONNX or (

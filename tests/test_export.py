@@ -9,7 +9,7 @@ from keras import ops
 import keras_seqlayers as ksl
 from keras_seqlayers.lstm.loop import scan_in_blocks
 from tests.lstm.reference import assert_close, normal
-from tests.runtimes import ROUTES, interpreted, named, onnx, saved_model
+from tests.runtimes import ROUTES, interpreted, named, onnx
 
 BACKEND = keras.backend.backend()
 on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="its converters")
@@ -189,7 +189,7 @@ def test_an_unmarked_trace_is_right_or_fails(accelerated, tmp_path):
     x = keras.Input((None, 3), name="in0")
     pooled = keras.Model([x], ksl.MaskZero(keras.layers.GlobalAveragePooling1D(), np.nan)(x))
     assert_close(by_tf2onnx(traced(pooled), tmp_path)(*arrays), pooled(arrays), 1e-4)
-    with pytest.raises(Exception, match=r"INVALID_GRAPH|FAIL"):
+    with pytest.raises(Exception, match=r"ONNXRuntimeError.*Load model"):
         by_tf2onnx(traced(stateful()), tmp_path)
 
 
@@ -203,7 +203,7 @@ def test_state_is_kept_or_the_export_is_refused(export, tmp_path):
     model, x = stateful(), normal(np.random.default_rng(0), 2, 3, 3)
     expected = [model([x]), model([x])]
     model.layers[-1].reset_state()
-    if BACKEND == "tensorflow" and export is saved_model:
+    if BACKEND == "tensorflow" and export is not onnx:
         run = export(model, tmp_path)
         assert_close([run(x), run(x)], expected)
     else:

@@ -29,11 +29,11 @@ def offer(
     lengths = tf.fill([batch], steps) if packing is None else packing.lengths
     bias = _reordered(cell.bias)
     arguments = [
-        x if packing is None else packing.to_front(x),
+        _with_a_row(x if packing is None else packing.to_front(x)),
         *(_reordered(tf.transpose(kernel)) for kernel in cell[:2]),
         tf.concat([bias, tf.zeros_like(bias)], axis=1),
-        lengths,
-        *(part[None] for part in state),
+        _with_a_row(lengths[None])[0],
+        *(_with_a_row(part[None]) for part in state),
     ]
     if cell.peephole is not None:
         arguments.append(tf.reshape(tf.gather(cell.peephole, _PEEPHOLES), (1, -1)))
@@ -42,11 +42,21 @@ def offer(
     results = [tf.expand_dims(y, 1), *(part[None] for part in final)]
     y, h, c = _carried(results, arguments)
     started = lengths[:, None] > 0  # for an empty row the op gives zeros
-    final = State(*(export.where(started, a[0], b) for a, b in zip((h, c), state, strict=True)))
+    final = State(
+        *(export.where(started, a[0, :batch], b) for a, b in zip((h, c), state, strict=True))
+    )
     if not needs.sequence:
         return None, final
     y = tf.squeeze(y, 1)
-    return y if packing is None else packing.to_places(y), final
+    return y[:, :batch] if packing is None else packing.to_places(y), final
+
+
+def _with_a_row(tensor: Tensor) -> Tensor:
+    """An empty batch, on axis 1, would make ONNX Runtime abort the process."""
+    if tensor.shape[1]:
+        return tensor
+    missing = tf.maximum(1 - tf.shape(tensor)[1], 0)
+    return tf.pad(tensor, [(0, missing if axis == 1 else 0) for axis in range(tensor.ndim)])
 
 
 def _reordered(weight: Tensor) -> Tensor:

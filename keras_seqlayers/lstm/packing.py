@@ -2,7 +2,6 @@
 
 from keras import ops
 
-from keras_seqlayers import export
 from keras_seqlayers.types import Tensor
 
 
@@ -31,4 +30,4 @@ class Packing:
     def take(self, sequence: Tensor, steps: Tensor) -> Tensor:
         """For each row, the entries at its own `steps`, whose last axis is the batch."""
         rows = steps * self._batch + ops.arange(self._batch, dtype="int32")
-        return ops.take(export.merge_leading(sequence), rows, axis=0)
+        return ops.take(ops.reshape(sequence, (-1, sequence.shape[-1])), rows, axis=0)

@@ -4,9 +4,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 from keras import ops
 
-from keras_seqlayers.export import merge_leading
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.timelines import Layout, Rows, Timeline
 from keras_seqlayers.types import Tensor
@@ -158,3 +158,13 @@ def take_steps(tensor: Tensor, indices: Tensor, batch_axis: int, time_axis: int)
     starts = ops.arange(batch, dtype="int32")[:, None] * ops.convert_to_tensor(steps, "int32")
     taken = ops.take(merge_leading(tensor), starts + ops.cast(indices, "int32"), axis=0)
     return ops.transpose(taken, [order.index(axis) for axis in range(rank)]) if is_turned else taken
+
+
+def merge_leading(tensor: Tensor) -> Tensor:
+    """`tensor` with its first two axes as one."""
+    first, second, *rest = ops.shape(tensor)
+    rows = first * second
+    if keras.backend.backend() == "tensorflow" and ops.is_tensor(rows):
+        # This hides the product from tf2onnx, which would wrongly merge this reshape with the next.
+        rows = ops.abs(rows)
+    return ops.reshape(tensor, (rows, *rest))

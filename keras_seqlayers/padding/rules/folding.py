@@ -9,12 +9,11 @@ import keras
 from keras import ops, tree
 
 from keras_seqlayers import export
-from keras_seqlayers.export import merge_leading
 from keras_seqlayers.padding import internals, masks
 from keras_seqlayers.padding.formats import AXES, mask_format, reformat
 from keras_seqlayers.padding.meeting import meet, require_axes
 from keras_seqlayers.padding.plans import Plan, settled
-from keras_seqlayers.padding.run import Run
+from keras_seqlayers.padding.run import Run, merge_leading
 from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Spec, Step, rule, substitute
 from keras_seqlayers.padding.stock import entry_padding_value, stock_class
 from keras_seqlayers.padding.timelines import BATCH, Axis, Layout, Rows, Timeline

@@ -49,7 +49,7 @@ def test():
         "any backend": ({"KERAS_BACKEND": "torch"}, ["-m", "one_backend"]),
         "Keras 3.15": (
             {"KERAS_BACKEND": "torch", "PYTHONPATH": str(OLDEST_KERAS)},
-            [*per_backend, "tests/layers", "tests/lstm", "tests/stored"],
+            [*per_backend, "tests/layers", "tests/lstm", "tests/padding", "tests/stored"],
         ),
     }
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -46,8 +46,12 @@ def exporting(format: str | None = None) -> Iterator[None]:
         _declared.reset(token)
 
 
-def is_declared() -> bool:
-    return _declared.get() is not None
+def is_under_way() -> bool:
+    if keras.backend.backend() != "torch":
+        return target() is not None
+    import torch
+
+    return bool(_declared.get()) or torch.jit.is_tracing() or torch.compiler.is_exporting()
 
 
 def target() -> Target | None:

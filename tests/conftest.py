@@ -1,8 +1,11 @@
+import importlib
+
 import keras
 import pytest
 
 import keras_seqlayers
 from keras_seqlayers.convert.errors import ImportFaultError
+from tests import cudnn
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -33,3 +36,25 @@ def accelerated(request):
     keras_seqlayers.use_accelerators(request.param)
     yield request.param
     keras_seqlayers.use_accelerators(True)
+
+
+@pytest.fixture
+def force_gpu(monkeypatch):
+    """Call it to turn Keras's GPU code on. It returns a list with the dtype of each kernel call."""
+    calls, backend = [], keras.backend.backend()
+    module, name, kernel = {
+        "tensorflow": ("tensorflow.raw_ops", "CudnnRNNV3", cudnn.cudnn_rnn),
+        "jax": ("jax.experimental.rnn", "lstm", cudnn.jax_lstm),
+    }[backend]
+
+    def counted(*args, **kwargs):
+        calls.append((args[0] if args else kwargs["input"]).dtype)
+        return kernel(*args, **kwargs)
+
+    def force():
+        keras_rnn = importlib.import_module(f"keras.src.backend.{backend}.rnn")
+        monkeypatch.setattr(keras_rnn, "_is_gpu_available", lambda: True)
+        monkeypatch.setattr(f"{module}.{name}", counted)
+        return calls
+
+    return force

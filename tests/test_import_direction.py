@@ -71,6 +71,4 @@ def test_only_the_importer_and_the_accelerators_import_a_backend():
 
 
 def test_one_module_holds_all_that_is_private_to_keras():
-    assert {module for module, name in IMPORTS if within(name, "keras.src")} == {
-        "padding.internals"
-    }
+    assert {module for module, name in IMPORTS if within(name, "keras.src")} == {"internals"}

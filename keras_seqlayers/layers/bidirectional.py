@@ -6,8 +6,8 @@ import keras
 from keras import tree
 from keras.layers import Layer
 
+from keras_seqlayers import internals
 from keras_seqlayers.layers.wrapper import Container, check_layer, serialize_inner, symbolic_like
-from keras_seqlayers.padding import internals
 from keras_seqlayers.padding.masks import check_mask
 from keras_seqlayers.padding.rules.recurrent import MERGES, both_directions, join
 from keras_seqlayers.padding.steps import Site, Step

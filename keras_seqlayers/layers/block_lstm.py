@@ -6,11 +6,10 @@ from typing import Any
 import keras
 from keras import constraints, initializers, ops, regularizers
 
-from keras_seqlayers import export, lstm
+from keras_seqlayers import export, internals, lstm
 from keras_seqlayers.layers import lstm_checks as checks
 from keras_seqlayers.layers.sequence_layer import SequenceLayer
 from keras_seqlayers.lstm.tf_layout import keras_weights
-from keras_seqlayers.padding import internals
 from keras_seqlayers.padding.formats import (
     AXES,
     check_data_format,
@@ -142,6 +141,8 @@ class BlockLSTM(SequenceLayer):
         self.peephole_constraint = constraints.get(peephole_constraint)
         if self.dropout or self.recurrent_dropout:
             self.seed_generator = keras.random.SeedGenerator(seed)
+        is_plain = not (self.use_peephole or self._clip or self.recurrent_dropout or return_gates)
+        self.supports_jit = not (is_plain and lstm.rules_out_xla())
         # Out of Keras's sight, so that the state is no weight and a stateful layer can take
         # the weights of a stateless one.
         self._carried = SimpleNamespace(states=None)
@@ -166,6 +167,10 @@ class BlockLSTM(SequenceLayer):
         prefix = name.removesuffix("_kernel")
         options = {option: getattr(self, f"{prefix}_{option}") for option in _WEIGHT_OPTIONS}
         return self.add_weight(name=name, shape=shape, autocast="kernel" in name, **options)
+
+    @property
+    def _clip(self) -> float | None:
+        return self.cell_clip if self.cell_clip and self.cell_clip > 0 else None
 
     @property
     def _state_dtype(self) -> str:
@@ -239,6 +244,7 @@ class BlockLSTM(SequenceLayer):
         self._check_call(sequences, initial_state, mask, sequence_length)
         if self.stateful:
             sequences = export.guard_state(self, sequences)
+        sequences = ops.convert_to_tensor(sequences)  # which moves it to Keras's device
         x = reformat(sequences, self.data_format, "time_major")
         _, batch, features = ops.shape(x)
         real = self._real_steps(x, mask, sequence_length)
@@ -311,7 +317,7 @@ class BlockLSTM(SequenceLayer):
             bias=ops.cast(bias, wide),
             peephole=None if self.peephole is None else ops.cast(self.peephole.value, wide),
             recurrent_keep=keep,
-            clip=self.cell_clip if self.cell_clip and self.cell_clip > 0 else None,
+            clip=self._clip,
         )
 
     def _start(self, initial_state: list[Tensor] | None, batch: Any) -> lstm.State:

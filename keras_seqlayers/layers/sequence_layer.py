@@ -6,8 +6,9 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from keras_seqlayers import internals
 from keras_seqlayers.layers.lstm_checks import check_lengths
-from keras_seqlayers.padding import internals, masks, nested, upstream
+from keras_seqlayers.padding import masks, nested, upstream
 from keras_seqlayers.padding.boundary import Boundary, carries_mask
 from keras_seqlayers.padding.formats import AXES, length_mask, mask_axes, mask_format
 from keras_seqlayers.padding.plans import activity_loss

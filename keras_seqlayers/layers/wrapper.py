@@ -7,8 +7,9 @@ import keras
 from keras import ops, tree
 from keras.layers import Layer
 
+from keras_seqlayers import internals
 from keras_seqlayers.layers.sequence_layer import SequenceLayer
-from keras_seqlayers.padding import internals, masks
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.errors import PaddingError
 from keras_seqlayers.padding.formats import AXES, check_data_format, mask_format
 from keras_seqlayers.padding.steps import tensors_in

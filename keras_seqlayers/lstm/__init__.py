@@ -1,8 +1,16 @@
 """The recurrence: its equations, its backward pass and its accelerators."""
 
-from keras_seqlayers.lstm.accelerators import run, use_accelerators
-from keras_seqlayers.lstm.accelerators.limits import Needs
+from keras_seqlayers.lstm.accelerators import rules_out_xla, run, run_with_gates, use_accelerators
 from keras_seqlayers.lstm.equations import Cell, Gates, State
-from keras_seqlayers.lstm.portable import run_with_gates
+from keras_seqlayers.lstm.needs import Needs
 
-__all__ = ["Cell", "Gates", "Needs", "State", "run", "run_with_gates", "use_accelerators"]
+__all__ = [
+    "Cell",
+    "Gates",
+    "Needs",
+    "State",
+    "rules_out_xla",
+    "run",
+    "run_with_gates",
+    "use_accelerators",
+]

@@ -106,3 +106,11 @@ def weight_gradients(cell: Cell, x: Tensor, before: State, cs: Tensor, dz: Tenso
 def select(real: Tensor | None, value: Tensor, otherwise: Tensor = 0) -> Tensor:
     """`value` at real steps. A selection rather than a product, since padding may be NaN."""
     return value if real is None else ops.where(real, value, otherwise)
+
+
+def widened(cell: Cell, x: Tensor) -> tuple[Cell, Tensor]:
+    """In the state's precision throughout, since a CPU gains nothing from less."""
+    if cell.kernel.dtype == cell.bias.dtype:
+        return cell, x
+    x, kernel, recurrent = (ops.cast(each, cell.bias.dtype) for each in (x, *cell[:2]))
+    return cell._replace(kernel=kernel, recurrent_kernel=recurrent), x

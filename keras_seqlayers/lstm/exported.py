@@ -4,9 +4,9 @@ from keras import backend, ops
 
 from keras_seqlayers import export
 from keras_seqlayers.lstm import portable
-from keras_seqlayers.lstm.accelerators.limits import Needs
 from keras_seqlayers.lstm.equations import Cell, State, select
 from keras_seqlayers.lstm.loop import scan_in_blocks
+from keras_seqlayers.lstm.needs import Needs
 from keras_seqlayers.types import Tensor
 
 

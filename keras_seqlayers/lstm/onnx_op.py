@@ -11,8 +11,8 @@ from onnx import TensorProto
 from tf2onnx.handler import tf_op
 
 from keras_seqlayers import export
-from keras_seqlayers.lstm.accelerators.limits import Needs
 from keras_seqlayers.lstm.equations import Cell, State
+from keras_seqlayers.lstm.needs import Needs
 from keras_seqlayers.lstm.packing import Packing
 from keras_seqlayers.types import Tensor
 

@@ -17,16 +17,23 @@ from keras_seqlayers.lstm.loop import scan_states
 from keras_seqlayers.types import Tensor
 
 
-def run(cell: Cell, x: Tensor, real: Tensor | None, state: State) -> tuple[Tensor, State]:
-    """The `h` of each step and the final state, for time-major `x` and a (time, batch, 1) mask."""
-    states = _states(cell, cleared(x, real), real, state)
+def run(
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, own_gradient: bool = True
+) -> tuple[Tensor, State]:
+    """The `h` of each step and the final state, for time-major `x` and a (time, batch, 1) mask.
+
+    Without `own_gradient` the backend differentiates the loop: slower, but under any transform.
+    """
+    states = (_states if own_gradient else _forward)(cell, cleared(x, real), real, state)
     return select(real, states.h[1:]), State(states.h[-1], states.c[-1])
 
 
-def run_with_gates(cell: Cell, x: Tensor, real: Tensor | None, state: State) -> tuple[Gates, State]:
+def run_with_gates(
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, own_gradient: bool = True
+) -> tuple[Gates, State]:
     """As `run`, with all seven outputs of each step."""
     x = cleared(x, real)
-    states = _states(cell, x, real, state)
+    states = (_states if own_gradient else _forward)(cell, x, real, state)
     gates = _gates(cell, _project(cell, x), State(states.h[:-1], states.c[:-1]))
     return Gates(*(select(real, gate) for gate in gates)), State(states.h[-1], states.c[-1])
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from keras import backend, ops, tree
 
-from keras_seqlayers.padding import internals, masks
+from keras_seqlayers import internals
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.errors import warn_of_old_file
 from keras_seqlayers.padding.given_masks import Narrowing, axes_for_mask, batch_first
 from keras_seqlayers.padding.planner import Planner

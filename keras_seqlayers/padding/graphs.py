@@ -7,8 +7,8 @@ from typing import Any
 import keras
 from keras import backend, ops, tree
 
-from keras_seqlayers.padding import internals
-from keras_seqlayers.padding.internals import Node
+from keras_seqlayers import internals
+from keras_seqlayers.internals import Node
 from keras_seqlayers.padding.mask_ops import UpstreamMask
 from keras_seqlayers.padding.plans import Plan
 from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Spec, Step

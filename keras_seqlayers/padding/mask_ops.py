@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_seqlayers.padding import internals
+from keras_seqlayers import internals
 from keras_seqlayers.padding.errors import PaddingError, warn_of_old_file
 from keras_seqlayers.padding.formats import mask_axes
 from keras_seqlayers.padding.masks import any_mask_of

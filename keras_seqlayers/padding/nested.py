@@ -3,7 +3,8 @@
 import weakref
 from typing import Any
 
-from keras_seqlayers.padding import internals, masks
+from keras_seqlayers import internals
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.graphs import nodes_before
 from keras_seqlayers.padding.stock import has_own_rule
 from keras_seqlayers.padding.upstream import Missed, followed

@@ -8,7 +8,8 @@ from typing import Any
 import keras
 from keras import tree
 
-from keras_seqlayers.padding import internals, rules
+from keras_seqlayers import internals
+from keras_seqlayers.padding import rules
 from keras_seqlayers.padding.errors import PaddingError, describe, warn_of_old_file
 from keras_seqlayers.padding.given_masks import plan_given_masks
 from keras_seqlayers.padding.graphs import plan_graph

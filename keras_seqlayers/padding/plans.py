@@ -6,7 +6,8 @@ from typing import Any
 
 from keras import backend, ops, tree
 
-from keras_seqlayers.padding import internals, masks
+from keras_seqlayers import internals
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.run import Run
 from keras_seqlayers.padding.steps import Call, Fill, Site, Spec, Step
 from keras_seqlayers.padding.timelines import Layout

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import keras
 from keras import tree
 
-from keras_seqlayers.padding import internals
+from keras_seqlayers import internals
 from keras_seqlayers.padding.errors import PaddingError, describe
 from keras_seqlayers.padding.run import Run
 from keras_seqlayers.padding.timelines import Layout

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import layers
 
-from keras_seqlayers.padding import internals
+from keras_seqlayers import internals
 from keras_seqlayers.padding.steps import Site, Spec, substitute
 
 # These hold code that Keras knows no more of than we do.

@@ -11,12 +11,13 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_seqlayers.padding import internals, masks
+from keras_seqlayers import internals
+from keras_seqlayers.internals import Node
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.boundary import carries_mask
 from keras_seqlayers.padding.errors import PaddingError, describe, warn_of_old_file
 from keras_seqlayers.padding.given_masks import axes_for_mask, batch_first
 from keras_seqlayers.padding.graphs import nodes_before, with_specs
-from keras_seqlayers.padding.internals import Node
 from keras_seqlayers.padding.mask_ops import MaskOf, UpstreamMask
 from keras_seqlayers.padding.planner import Planner
 from keras_seqlayers.padding.plans import Plan

@@ -61,10 +61,12 @@ class GraphOps(VersionedLayer):
         self.built = True
 
     def _add_stored(self, name: str, shape: list[int], dtype: str, trainable: bool) -> Any:
+        # TensorFlow has no int32 variables on a GPU.
+        is_widened = dtype == "int32" and keras.backend.backend() == "tensorflow"
         return self.add_weight(
             shape=tuple(shape),
             initializer="zeros",
-            dtype=available(dtype),
+            dtype="int64" if is_widened else available(dtype),
             trainable=trainable,
             autocast=False,
             name=name,
@@ -85,7 +87,11 @@ class GraphOps(VersionedLayer):
         if self.whole_batch:
             CutGuard(self.name, self.fixed_batch_size)()
         given = tree.flatten(inputs)
-        weights = {f"w{i}": ops.convert_to_tensor(w) for i, w in enumerate(self.stored)}
+        pairs = enumerate(zip(self.stored, self._definition.weight_specs, strict=True))
+        weights = {
+            f"w{i}": ops.cast(ops.convert_to_tensor(w), available(spec["dtype"]))
+            for i, (w, spec) in pairs
+        }
         outputs: list[Tensor] = []
         results = programs.run(self._definition.program, weights, *given)
         for result, spec in zip(results, self._definition.output_specs, strict=True):

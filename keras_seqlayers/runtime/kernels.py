@@ -61,7 +61,9 @@ kernel(export.where)
 
 
 def available(dtype: str) -> str:
-    """`dtype`, or its 32-bit form where the backend has no 64-bit one."""
+    """`dtype`, or its 32-bit form where the backend or its device has no 64-bit one."""
+    if dtype == "float64" and keras.backend.backend() == "torch" and ops.zeros(()).is_mps:
+        return "float32"
     return keras.backend.result_type(dtype) if keras.backend.backend() == "jax" else dtype
 
 

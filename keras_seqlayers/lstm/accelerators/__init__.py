@@ -1,18 +1,17 @@
 """Faster ways to compute what `portable.run` defines, and the choice between them."""
 
+import contextlib
 import importlib
+from typing import Any
 
 import keras
-from keras import ops
 
 from keras_seqlayers import export
-from keras_seqlayers.lstm import portable
-from keras_seqlayers.lstm.accelerators.limits import Needs
-from keras_seqlayers.lstm.equations import Cell, State
+from keras_seqlayers.lstm import exported, portable
+from keras_seqlayers.lstm.accelerators import on_cudnn
+from keras_seqlayers.lstm.equations import Cell, Gates, State
+from keras_seqlayers.lstm.needs import Needs
 from keras_seqlayers.types import Tensor
-
-# Each module has `serves(x)` and `run`, and imports its own backend.
-_MODULES = {"jax": "on_jax", "tensorflow": "on_tensorflow", "torch": "on_torch"}
 
 _enabled = True
 
@@ -30,21 +29,41 @@ def are_enabled() -> bool:
     return _enabled
 
 
+def rules_out_xla() -> bool:
+    """Whether a plain cell will run as TensorFlow's cuDNN op, which XLA cannot compile."""
+    return _enabled and keras.backend.backend() == "tensorflow" and on_cudnn.is_present()
+
+
 def run(
     cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
 ) -> tuple[Tensor, State]:
     """`portable.run` by the fastest means."""
-    if export.is_tensorflow_graph(x) and export.target():
-        return importlib.import_module("keras_seqlayers.lstm.exported").run(
-            cell, x, real, state, needs
-        )
-    module = _MODULES.get(keras.backend.backend()) if _enabled else None
-    accelerator = module and importlib.import_module(f"{__name__}.{module}")
-    if not accelerator or 0 in tuple(x.shape) or not accelerator.serves(x):
-        return portable.run(cell, x, real, state)
-    # The state's precision throughout: CPUs gain nothing from less, and fused kernels cannot mix.
-    wide = cell.bias.dtype
-    if cell.kernel.dtype != wide:
-        x, kernel, recurrent = (ops.cast(t, wide) for t in (x, cell.kernel, cell.recurrent_kernel))
-        cell = cell._replace(kernel=kernel, recurrent_kernel=recurrent)
-    return accelerator.run(cell, x, real, state, needs)
+    own_gradient = _allows_own_gradient(cell, x, state)
+    if export.is_under_way():
+        if keras.backend.backend() == "tensorflow":
+            return exported.run(cell, x, real, state, needs)
+    elif _enabled and own_gradient and 0 not in tuple(x.shape):
+        if on_cudnn.serves(cell, x):
+            with contextlib.suppress(NotImplementedError):
+                return on_cudnn.run(cell, x, real, state, needs)
+        if (accelerator := _accelerator()) and accelerator.serves(x):
+            return accelerator.run(cell, x, real, state, needs)
+    return portable.run(cell, x, real, state, own_gradient)
+
+
+def run_with_gates(cell: Cell, x: Tensor, real: Tensor | None, state: State) -> tuple[Gates, State]:
+    return portable.run_with_gates(cell, x, real, state, _allows_own_gradient(cell, x, state))
+
+
+def _allows_own_gradient(*arguments: Any) -> bool:
+    """On JAX it rules out forward mode, even where that cannot be seen. So the switch ends it."""
+    is_off = not _enabled and keras.backend.backend() == "jax"
+    accelerator = _accelerator()
+    return not (is_off or (accelerator and accelerator.is_transforming(arguments)))
+
+
+def _accelerator() -> Any:
+    """A module with `serves`, `is_transforming` and `run`. Each imports its own backend."""
+    backend = keras.backend.backend()
+    has_one = backend in ("jax", "tensorflow", "torch")
+    return importlib.import_module(f"{__name__}.on_{backend}") if has_one else None

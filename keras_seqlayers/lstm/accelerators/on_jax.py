@@ -1,26 +1,43 @@
-"""JAX: the blocked recurrence, which keeps a trace only when it is being differentiated."""
+"""JAX: the blocked recurrence, which keeps a trace only when it is being differentiated.
+
+Its loops stop on their data, so JAX cannot differentiate them. What a second derivative needs of
+the two passes comes from the equations instead.
+"""
 
 from functools import partial
 from typing import Any
 
 import jax
+from jax.interpreters.ad import JVPTracer
+from jax.interpreters.partial_eval import JaxprTracer
 
-from keras_seqlayers import export
+from keras_seqlayers.lstm import portable
 from keras_seqlayers.lstm.accelerators import blocks
-from keras_seqlayers.lstm.accelerators.limits import Needs
-from keras_seqlayers.lstm.equations import Cell, State
+from keras_seqlayers.lstm.equations import Cell, State, widened
+from keras_seqlayers.lstm.needs import Needs
 from keras_seqlayers.types import Tensor
 
 
 def serves(x: Tensor) -> bool:
     # On other devices, a loop whose length depends on data waits for the host at every step.
-    sized = all(isinstance(size, int) for size in x.shape)
-    return sized and jax.default_backend() == "cpu" and not export.target()
+    return all(isinstance(size, int) for size in x.shape) and jax.default_backend() == "cpu"
+
+
+def is_transforming(arguments: Any) -> bool:
+    """Whether this is forward mode, which JAX refuses for a function with a gradient of its own."""
+
+    def has_tangent(x: Any) -> bool:
+        if isinstance(x, JVPTracer):
+            return not isinstance(x.tangent, JaxprTracer)  # as in some versions' reverse mode
+        return isinstance(x, jax.core.Tracer) and hasattr(x, "batch_dim") and has_tangent(x.val)
+
+    return any(map(has_tangent, jax.tree.leaves(arguments)))
 
 
 def run(
     cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
 ) -> tuple[Tensor, State]:
+    cell, x = widened(cell, x)
     return _compiled(cell.clip, cell._replace(clip=None), x, real, state)
 
 
@@ -29,15 +46,46 @@ def _recurrence(clip: float | None, cell: Cell, x: Tensor, real: Tensor, state: 
     return blocks.forward(cell._replace(clip=clip), x, real, state, traced=False)[:2]
 
 
-def _forward(clip: float | None, cell: Cell, x: Tensor, real: Tensor, state: State) -> Any:
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _traced(clip: float | None, cell: Cell, x: Tensor, real: Tensor, state: State) -> Any:
     y, state, trace = blocks.forward(cell._replace(clip=clip), x, real, state, traced=True)
-    return (y, state), (cell, x, real, trace)
+    return (y, state), trace
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _gradients(clip: float | None, arguments: Any, upstream: Any, trace: Any) -> Any:
+    cell, x, real, _ = arguments
+    return blocks.backward(cell._replace(clip=clip), x, real, trace, *upstream)
+
+
+def _forward(clip: float | None, *arguments: Any) -> Any:
+    results, trace = _traced(clip, *arguments)
+    return results, (arguments, trace)
 
 
 def _backward(clip: float | None, saved: Any, upstream: tuple[Tensor, State]) -> Any:
-    cell, x, real, trace = saved
-    weights, dx, initial = blocks.backward(cell._replace(clip=clip), x, real, trace, *upstream)
+    weights, dx, initial = _gradients(clip, saved[0], upstream, saved[1])
     return Cell(*weights), dx, None, initial
+
+
+def _by_equations(clip: float | None, cell: Cell, x: Tensor, real: Tensor, state: State) -> Any:
+    return portable.run(cell._replace(clip=clip), x, real, state, own_gradient=False)
+
+
+@_traced.defjvp
+def _traced_tangents(clip: float | None, arguments: Any, tangents: Any) -> Any:
+    results, trace = _traced(clip, *arguments)
+    _, changes = jax.jvp(partial(_by_equations, clip), arguments, tangents)
+    return (results, trace), (changes, jax.tree.map(jax.numpy.zeros_like, trace))
+
+
+@_gradients.defjvp
+def _gradient_tangents(clip: float | None, primals: Any, tangents: Any) -> Any:
+    def gradients(arguments: Any, upstream: Any) -> Any:
+        cell, dx, _, initial = jax.vjp(partial(_by_equations, clip), *arguments)[1](upstream)
+        return cell.weights, dx, initial
+
+    return jax.jvp(gradients, primals[:2], tangents[:2])
 
 
 _recurrence.defvjp(_forward, _backward)

@@ -12,9 +12,9 @@ import tensorflow as tf
 from keras import ops
 
 from keras_seqlayers.lstm.accelerators import blocks
-from keras_seqlayers.lstm.accelerators.limits import NO_SECOND_ORDER, Needs
 from keras_seqlayers.lstm.arguments import Arguments
-from keras_seqlayers.lstm.equations import Cell, State
+from keras_seqlayers.lstm.equations import Cell, State, widened
+from keras_seqlayers.lstm.needs import NO_SECOND_ORDER, Needs
 from keras_seqlayers.types import Tensor
 
 _BLOCKS_PER_SEGMENT = 4  # where the length is known. Segments of padding need no trace.
@@ -28,10 +28,14 @@ def serves(x: Tensor) -> bool:
     return on_cpu and not tf.executing_eagerly()
 
 
+def is_transforming(arguments: Any) -> bool:
+    return False  # its transforms all take a function with a gradient of its own
+
+
 def run(
     cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
 ) -> tuple[Tensor, State]:
-    arguments = Arguments(cell, x, real, state)
+    arguments = Arguments(*widened(cell, x), real, state)
 
     @tf.custom_gradient
     def recurrence(*tensors: Tensor) -> tuple[tuple[Tensor, ...], Callable[..., Any]]:

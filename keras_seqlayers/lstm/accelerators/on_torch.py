@@ -3,55 +3,65 @@
 Neither takes a mask, so each row's real steps are moved to the front and put back afterwards.
 """
 
+from typing import Any
+
 import torch
 
-from keras_seqlayers import export
-from keras_seqlayers.lstm.accelerators.limits import Needs
+from keras_seqlayers.lstm.accelerators import fused
 from keras_seqlayers.lstm.accelerators.torch_loop import run_packed
-from keras_seqlayers.lstm.equations import Cell, State
+from keras_seqlayers.lstm.equations import Cell, State, widened
+from keras_seqlayers.lstm.needs import Needs
 from keras_seqlayers.types import Tensor
 
 # Steps times batch: for the fused kernel, and for the loop when no gradient needs its gates.
 FUSED_ROWS, LOOP_ROWS = 8192, 2048
-SATURATING = 1e9  # a pre-activation that makes a gate exactly 0 or 1
 
 
 def serves(x: Tensor) -> bool:
-    is_exporting = torch.jit.is_tracing() or torch.compiler.is_exporting() or export.is_declared()
-    return not (x.is_meta or is_exporting)
+    return not x.is_meta
+
+
+def is_transforming(arguments: Any) -> bool:
+    """Under `torch.func`, the mask cannot be read and no function may have its own gradient."""
+    return torch._C._are_functorch_transforms_active()
 
 
 @torch.compiler.disable  # it would unroll the loop, and again for every length
 def run(
     cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
 ) -> tuple[Tensor, State]:
-    fused = _suits_fused(cell, x)
-    if real is None or real.all():
-        if fused:
+    if fused.suits(cell) and not x.is_cpu:
+        return fused.run(_fused, cell, x, real, state, needs)
+    with torch.autocast(x.device.type, enabled=False):  # it would mix dtypes in ops done in place
+        return _run_wide(*widened(cell, x), real, state, needs)
+
+
+def _run_wide(
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
+) -> tuple[Tensor, State]:
+    # The kernel first rearranges the weights, which a few steps with many units do not repay.
+    is_fused = fused.suits(cell) and 50 * len(x) >= len(cell.recurrent_kernel)
+    lengths = None if real is None else real.sum((0, 2)).cpu()  # the one wait for the device
+    if real is None or lengths is None or (lengths == len(x)).all():
+        if is_fused:
             return _fused(cell, x, state)
         y, state = _loop(cell, x.flatten(0, 1), [x.shape[1]] * len(x), state)
         return y.unflatten(0, x.shape[:2]), state
-    if not real.any():
+    if not lengths.any():
         # Nothing changes, but every weight still needs its gradient of zero.
         zero: Tensor = sum(tensor[:0].sum() for tensor in (*cell.weights, x, *state))
         return zero.expand(len(x), *state.h.shape).clone(), State(state.h + zero, state.c + zero)
-    if fused:
+    if is_fused:
         return _fused_ragged(cell, x, real[..., 0], state, needs)
-    return _loop_ragged(cell, x, real[..., 0], state)
-
-
-def _suits_fused(cell: Cell, x: Tensor) -> bool:
-    plain = cell.peephole is None and cell.clip is None and cell.recurrent_keep is None
-    # On a CPU it first rearranges the weights, which a few steps with many units do not repay.
-    return plain and not (x.is_cpu and 50 * len(x) < len(cell.recurrent_kernel))
+    return _loop_ragged(cell, x, real[..., 0], lengths, state)
 
 
 def _fused(cell: Cell, x: Tensor, state: State) -> tuple[Tensor, State]:
-    kernels = [cell.kernel.T.contiguous(), cell.recurrent_kernel.T.contiguous()]
-    weights = [*kernels, cell.bias, torch.zeros_like(cell.bias)]
+    weights = [cell.kernel.T, cell.recurrent_kernel.T, cell.bias, torch.zeros_like(cell.bias)]
+    weights = [weight.contiguous() for weight in weights] if x.is_cpu else _in_one_buffer(weights)
     # On a CPU the kernel's scratch space is several times its output, so it gets a piece at a time.
     length = -(-FUSED_ROWS // x.shape[1]) if x.is_cpu else len(x)
-    ys, carried = [], [state.h[None], state.c[None]]
+    ys, carried = [], [part[None].contiguous() for part in state]
     for piece in x.split(length) if length < len(x) else [x]:
         y, *carried = torch.lstm(
             piece,
@@ -66,6 +76,12 @@ def _fused(cell: Cell, x: Tensor, state: State) -> tuple[Tensor, State]:
         )
         ys.append(y)
     return torch.cat(ys) if len(ys) > 1 else y, State(*(part[0] for part in carried))
+
+
+def _in_one_buffer(weights: list[Tensor]) -> list[Tensor]:
+    """Otherwise cuDNN copies them into one at every call, and warns."""
+    parts = torch.cat([weight.flatten() for weight in weights]).split([w.numel() for w in weights])
+    return [part.view(weight.shape) for part, weight in zip(parts, weights, strict=True)]
 
 
 def _fused_ragged(
@@ -85,13 +101,9 @@ def _fused_padded(
     cell: Cell, x: Tensor, real: Tensor, state: State, needs: Needs
 ) -> tuple[Tensor, State]:
     """For padding after the real steps, which can reach only gradients and the final `c`."""
-    padding = ~real
-    padded_rows = padding.flatten().nonzero()[:, 0]
+    padded_rows = (~real).flatten().nonzero()[:, 0]
     if needs.final_c:
-        # An extra feature marks the padding, and shuts the input gate and opens the forget gate.
-        holding = x.new_tensor([-SATURATING, SATURATING, 0, 0]).repeat_interleave(state.h.shape[1])
-        cell = cell._replace(kernel=torch.cat([cell.kernel, holding[None]]))
-        x = torch.cat([_zeroed(x, padded_rows), padding[..., None]], -1)
+        cell, x = fused.holding_at_padding(cell, _zeroed(x, padded_rows), real[..., None])
     elif torch.is_grad_enabled():
         x = _zeroed(x, padded_rows)
     y, final = _fused(cell, x, state)
@@ -107,8 +119,9 @@ def _zeroed(sequence: Tensor, rows: Tensor, copy: bool = True) -> Tensor:
     return (flat.index_fill if copy else flat.index_fill_)(0, rows, 0).view(sequence.shape)
 
 
-def _loop_ragged(cell: Cell, x: Tensor, real: Tensor, state: State) -> tuple[Tensor, State]:
-    lengths = real.sum(0)
+def _loop_ragged(
+    cell: Cell, x: Tensor, real: Tensor, lengths: Tensor, state: State
+) -> tuple[Tensor, State]:
     order = lengths.argsort(descending=True)
     front = _at_front(lengths[order])
     sources = _sources(real, front)[:, order][front]

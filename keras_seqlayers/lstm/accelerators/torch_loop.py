@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from keras_seqlayers.lstm.accelerators.limits import NO_SECOND_ORDER
 from keras_seqlayers.lstm.equations import Cell, State
+from keras_seqlayers.lstm.needs import NO_SECOND_ORDER
 from keras_seqlayers.types import Tensor
 
 
@@ -39,6 +39,7 @@ class _Recurrence(torch.autograd.Function):
         return hs, cs
 
     @staticmethod
+    @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, dhs: Tensor, dcs: Tensor) -> Any:
         if torch.is_grad_enabled():
             raise NotImplementedError(NO_SECOND_ORDER)

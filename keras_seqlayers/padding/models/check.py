@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import tree
 
-from keras_seqlayers.padding import internals
+from keras_seqlayers import internals
 from keras_seqlayers.padding.errors import PaddingError, describe
 from keras_seqlayers.padding.models.paddings import Padding, paddings, sequences_of
 from keras_seqlayers.padding.models.traces import Result, Trace, outputs_of, trace

@@ -5,12 +5,13 @@ from typing import Any
 import keras
 from keras import layers, tree
 
+from keras_seqlayers import internals
 from keras_seqlayers.layers.bidirectional import Bidirectional
 from keras_seqlayers.layers.block_lstm import BlockLSTM
 from keras_seqlayers.layers.mask_zero import MaskZero
 from keras_seqlayers.layers.time_distributed import TimeDistributedFF
 from keras_seqlayers.layers.wrapper import Wrapper
-from keras_seqlayers.padding import internals, masks
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.errors import describe
 from keras_seqlayers.padding.graphs import nodes_before
 from keras_seqlayers.padding.models.copies import WRAP_INSTEAD, blank_copy, copy_state

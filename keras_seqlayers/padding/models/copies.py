@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from keras_seqlayers.padding import internals
+from keras_seqlayers import internals
 from keras_seqlayers.padding.errors import describe
 
 WRAP_INSTEAD = "`MaskZero(model, mask_value=None)` protects a model without copying it."

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from keras import tree
 
-from keras_seqlayers.padding import internals
+from keras_seqlayers import internals
 from keras_seqlayers.padding.formats import AXES
 from keras_seqlayers.padding.graphs import nodes_before
 from keras_seqlayers.padding.stock import entry_padding_value, inner_padding_value, input_format

@@ -6,7 +6,8 @@ from typing import Any
 import keras
 from keras import tree
 
-from keras_seqlayers.padding import internals, masks
+from keras_seqlayers import internals
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.boundary import Boundary
 from keras_seqlayers.padding.graphs import plan_graph
 from keras_seqlayers.padding.steps import Needs, Site, Step

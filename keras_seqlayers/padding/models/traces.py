@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from keras import ops, tree
 
-from keras_seqlayers.padding import internals, masks
+from keras_seqlayers import internals
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.graphs import nodes_before
 from keras_seqlayers.padding.models.paddings import Padding
 from keras_seqlayers.padding.models.protected import ProtectedFunctional

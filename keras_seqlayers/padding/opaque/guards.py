@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from keras_seqlayers.padding import internals
+from keras_seqlayers import internals
 
 Intercept = Callable[[keras.Layer, tuple[Any, ...], dict[str, Any]], Any]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from keras import tree
 
-from keras_seqlayers.padding import internals
+from keras_seqlayers import internals
 from keras_seqlayers.padding.opaque.samples import Signature
 from keras_seqlayers.padding.opaque.sandbox import without_noise
 from keras_seqlayers.padding.plans import Plan, settled

@@ -6,7 +6,8 @@ from typing import Any
 import keras
 from keras import backend, ops, tree
 
-from keras_seqlayers.padding import internals, masks
+from keras_seqlayers import internals
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.given_masks import Narrowing
 from keras_seqlayers.padding.opaque.guards import intercepted
 from keras_seqlayers.padding.opaque.inner_calls import Schedule, Scope, Watch

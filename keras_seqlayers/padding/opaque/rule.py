@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import backend, ops, tree
 
-from keras_seqlayers.padding import internals
+from keras_seqlayers import internals
 from keras_seqlayers.padding.errors import PaddingError
 from keras_seqlayers.padding.given_masks import Narrowing
 from keras_seqlayers.padding.opaque import samples as sampling

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import backend, ops, tree
 
-from keras_seqlayers.padding import internals
+from keras_seqlayers import internals
 
 Result = TypeVar("Result")
 _NOISE = (

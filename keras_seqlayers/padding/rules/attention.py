@@ -4,7 +4,8 @@ from typing import Any
 
 from keras import ops, tree
 
-from keras_seqlayers.padding import internals, masks
+from keras_seqlayers import internals
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.meeting import meet, require_axes
 from keras_seqlayers.padding.steps import Call, Needs, Site, Spec, Step, rule
 from keras_seqlayers.padding.timelines import Axis, Layout, Timeline

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_seqlayers import export
-from keras_seqlayers.padding import internals, masks
+from keras_seqlayers import export, internals
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.formats import AXES, mask_format, reformat
 from keras_seqlayers.padding.meeting import meet, require_axes
 from keras_seqlayers.padding.plans import Plan, settled

@@ -5,7 +5,8 @@ from typing import Any
 
 from keras import ops, tree
 
-from keras_seqlayers.padding import internals, masks
+from keras_seqlayers import internals
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.formats import AXES
 from keras_seqlayers.padding.meeting import require_axes
 from keras_seqlayers.padding.plans import settled

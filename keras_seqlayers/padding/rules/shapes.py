@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from keras import ops, tree
 
-from keras_seqlayers.padding import internals
+from keras_seqlayers import internals
 from keras_seqlayers.padding.meeting import meet
 from keras_seqlayers.padding.rules.windows import repeated, resizing
 from keras_seqlayers.padding.run import take_steps

@@ -2,7 +2,8 @@
 
 from keras import ops
 
-from keras_seqlayers.padding import internals, masks
+from keras_seqlayers import internals
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.given_masks import narrowing
 from keras_seqlayers.padding.rules.stepwise import over_the_last_axis
 from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step, rule

@@ -4,7 +4,7 @@ from typing import Any
 
 from keras import tree
 
-from keras_seqlayers.padding import internals
+from keras_seqlayers import internals
 from keras_seqlayers.padding.meeting import aligned, meet
 from keras_seqlayers.padding.rules.reductions import softmax_over
 from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step, rule, unchanged

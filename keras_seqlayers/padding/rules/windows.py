@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_seqlayers.padding import internals, masks
+from keras_seqlayers import internals
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.meeting import packed, require_axes
 from keras_seqlayers.padding.rules.reductions import extreme
 from keras_seqlayers.padding.run import take_steps

@@ -1,5 +1,6 @@
 """Every use of Keras that is not public API. The tests run it on the oldest and newest Keras."""
 
+import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -146,3 +147,18 @@ def lambda_output_shape(layer: keras.layers.Lambda) -> Any:
 
 def attention_window(layer: Any) -> int | None:
     return getattr(layer, "sliding_window", None) or getattr(layer, "_sliding_window", None)
+
+
+def _recurrent_kernels() -> Any:
+    return importlib.import_module(f"keras.src.backend.{keras.backend.backend()}.rnn")
+
+
+def has_cudnn() -> bool:
+    return _recurrent_kernels().cudnn_ok(keras.activations.tanh, keras.activations.sigmoid, False)
+
+
+def cudnn_lstm(x: Any, state: Any, weights: list[Any]) -> tuple[Any, Any]:
+    """What `keras.layers.LSTM` runs on a GPU: the batch-major outputs, and the final state."""
+    activations = keras.activations.tanh, keras.activations.sigmoid
+    kernel = _recurrent_kernels().lstm
+    return kernel(x, *state, None, *weights, *activations, return_sequences=True)[1:]

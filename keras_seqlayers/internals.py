@@ -149,16 +149,18 @@ def attention_window(layer: Any) -> int | None:
     return getattr(layer, "sliding_window", None) or getattr(layer, "_sliding_window", None)
 
 
+_LSTM_ACTIVATIONS = keras.activations.tanh, keras.activations.sigmoid
+
+
 def _recurrent_kernels() -> Any:
     return importlib.import_module(f"keras.src.backend.{keras.backend.backend()}.rnn")
 
 
 def has_cudnn() -> bool:
-    return _recurrent_kernels().cudnn_ok(keras.activations.tanh, keras.activations.sigmoid, False)
+    return _recurrent_kernels().cudnn_ok(*_LSTM_ACTIVATIONS, unroll=False, use_bias=True)
 
 
 def cudnn_lstm(x: Any, state: Any, weights: list[Any]) -> tuple[Any, Any]:
     """What `keras.layers.LSTM` runs on a GPU: the batch-major outputs, and the final state."""
-    activations = keras.activations.tanh, keras.activations.sigmoid
     kernel = _recurrent_kernels().lstm
-    return kernel(x, *state, None, *weights, *activations, return_sequences=True)[1:]
+    return kernel(x, *state, None, *weights, *_LSTM_ACTIVATIONS, return_sequences=True)[1:]

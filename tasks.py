@@ -78,9 +78,9 @@ def lint():
 
 
 def benchmark():
-    """time BlockLSTM beside its peers, and redraw the chart in docs/"""
+    """time BlockLSTM beside Keras's LSTM, and print the tables"""
     install_everything()
-    python("benchmarks/run.py", "--chart", "docs/speed.png")
+    python("benchmarks/run.py")
 
 
 if __name__ == "__main__":

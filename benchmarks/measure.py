@@ -1,10 +1,11 @@
-"""One measurement on the backend that KERAS_BACKEND names, printed as JSON. `run.py` calls it."""
+"""Measurements on the backend that KERAS_BACKEND names, printed as JSON. `run.py` calls it."""
 
+import contextlib
 import json
 import logging
-import re
 import statistics
 import sys
+import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -12,14 +13,13 @@ from pathlib import Path
 import contenders
 import keras
 import numpy as np
-from contenders import make_batch
-from keras import ops
+from contenders import LAYERS, make_batch
 
 import keras_seqlayers as ksl
 
-LAYERS = {"BlockLSTM": contenders.block_lstm, "stock LSTM": contenders.stock_lstm}
 ROUNDS = 7
 SECONDS_A_TURN = 0.04
+BATCHES_AN_EPOCH = 50
 
 
 def milliseconds(function):
@@ -40,116 +40,117 @@ def interleaved(steps):
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def check_agreement(steps, batch, training):
-    """Every contender gives the portable code's output and input gradient at the real steps."""
-    ksl.use_accelerators(False)
-    expected = [contenders.block_lstm(batch, training, peephole)() for peephole in (False, True)]
-    ksl.use_accelerators(True)
-    for name, step in steps.items():
-        wanted = expected["peepholes" in name]
-        for pair in zip(step()[:2], wanted[:2], strict=True):
-            got, want = (ops.convert_to_numpy(value)[batch.real] for value in pair)
-            np.testing.assert_allclose(got, want, atol=2e-3, err_msg=name)
+def warm(models, x):
+    """The models' times in training and in inference, once nothing is left to compile."""
+    times = {}
+    for mode in "inference", "training":
+        steps = {}
+        for name, model in models.items():
+            steps[name] = partial(model.predict_on_batch, x)
+            if mode == "training":
+                steps[name] = partial(model.train_on_batch, x, np.zeros_like(steps[name]()))
+            for _ in range(3):
+                steps[name]()
+        times[mode] = interleaved(steps)
+    return times
 
 
-def speed(shape, padding, training):
-    batch = make_batch(shape, padding)
-    steps = {
-        name: make(batch, training) for name, make in contenders.lstm_contenders(training).items()
-    }
-    check_agreement(steps, batch, training)
-    steps["matrix product"] = contenders.matrix_product(batch, training)
-    return interleaved(steps)
-
-
-def trailing_padding(shape, real_steps, training):
-    short = (shape[0], real_steps, *shape[2:])
-    batches = {
-        "padded": make_batch(shape, "full", real_steps),
-        "unpadded": make_batch(short, "full"),
-        "all real": make_batch(shape, "full"),
-    }
-    return interleaved({name: contenders.block_lstm(b, training) for name, b in batches.items()})
-
-
-def footprint(layer, shape, training):
-    """First call, later calls and peak memory. Each needs a process of its own."""
-    step = LAYERS[layer](make_batch(shape, "ragged"), training)
-    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
-    before = _peak_megabytes()
-    first, *later = (milliseconds(step) for _ in range(3))
-    return {"first": first, "later": min(later), "megabytes": _peak_megabytes() - before}
-
-
-def _peak_megabytes():
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
-def many_lengths(layer, shape, lengths):
-    """One epoch of `fit` in a new process, with a different length in every batch."""
-    rows, _, features, units = shape
-    recurrent = ksl.BlockLSTM if layer == "BlockLSTM" else keras.layers.LSTM
-    model = keras.Sequential(
-        [
-            keras.Input((None, features)),
-            keras.layers.Masking(),
-            recurrent(units, return_sequences=False),
-            keras.layers.Dense(1),
-        ]
-    )
-    model.compile("adam", "mse")
-    inputs = [make_batch((rows, steps, features, units), "ragged").x for steps in lengths]
-    batches = ((x, np.ones((rows, 1), "float32")) for x in inputs)
-    return milliseconds(
-        lambda: model.fit(batches, steps_per_epoch=len(inputs), shuffle=False, verbose=0)
-    )
-
-
-def time_distributed(shape, training):
-    batch, units = make_batch(shape, "unmasked"), shape[-1]
-    layers = {
-        "Dense": keras.layers.Dense(units),
-        "TimeDistributedFF": ksl.TimeDistributedFF(keras.layers.Dense(units)),
-        "stock TimeDistributed": keras.layers.TimeDistributed(keras.layers.Dense(units)),
-    }
-    steps = {name: contenders.layer_step(layer, batch, training) for name, layer in layers.items()}
-    masked = ksl.TimeDistributedFF(keras.layers.Dense(units))
-    steps["masked"] = contenders.layer_step(masked, make_batch(shape, "ragged"), training)
-    first = {name: milliseconds(step) for name, step in steps.items()}
-    return {"first": first, "later": interleaved(steps)}
-
-
-def padding_cost(shape, training):
-    """What protection costs on right-padded rows, through the calls that users make."""
-    features, units = shape[2:]
-    layers, x = keras.layers, make_batch(shape, "ragged").x
-
-    def front_end():
-        return [
-            *(layers.Conv1D(units, 5, 2, "same"), layers.BatchNormalization(), layers.ReLU()),
-            *(layers.Conv1D(units, 3, 1, "same", activation="relu"), layers.MaxPooling1D(2)),
-            layers.Conv1D(units, 3, 1, "same"),
-        ]
-
-    stacks = {
-        "front end": front_end(),
-        "wrapped front end": [ksl.MaskZero(keras.Sequential(front_end()))],
-        "Dense": [layers.Dense(units)],
-        "masked TimeDistributedFF": [ksl.MaskZero(), ksl.TimeDistributedFF(layers.Dense(units))],
-    }
-    steps = {}
-    for name, stack in stacks.items():
-        model = keras.Sequential([keras.Input((None, features)), *stack])
-        model.compile("adam", "mse")
-        y = np.ones_like(model.predict_on_batch(x))
-        steps[name] = (
-            partial(model.train_on_batch, x, y) if training else partial(model.predict_on_batch, x)
+def speed(shape):
+    batch = make_batch(*shape)
+    models = {name: contenders.tagger(name, batch) for name in LAYERS}
+    for _ in range(2):  # TensorFlow takes the accelerator from the second call
+        ours, stock = (
+            models[name].predict_on_batch(batch.x) for name in ("BlockLSTM", "stock LSTM")
         )
-        steps[name]()
-    return interleaved(steps)
+        np.testing.assert_allclose(ours[batch.real], stock[batch.real], atol=1e-4)
+    return warm(models, batch.x)
+
+
+def padding_cost(shape):
+    features, units = shape[2:]
+    stacks = {
+        "front end": contenders.front_end(units),
+        "wrapped front end": [ksl.MaskZero(keras.Sequential(contenders.front_end(units)))],
+        "Dense": [keras.layers.Dense(units)],
+        "masked TimeDistributedFF": [
+            ksl.MaskZero(),
+            ksl.TimeDistributedFF(keras.layers.Dense(units)),
+        ],
+    }
+    models = {name: contenders.compiled(*s, shape=(None, features)) for name, s in stacks.items()}
+    return warm(models, make_batch(*shape).x)
+
+
+def first_epoch(layer, task):
+    """`fit` and `predict`, with a new batch size and length in every batch. It needs a new process."""
+    rng = np.random.default_rng(0)
+    sizes = rng.integers((1, 20), (33, 100), (BATCHES_AN_EPOCH, 2))
+    if task == "rows":
+        model = contenders.classifier(layer, 64, 128)
+        pairs = [(make_batch(*size, 64, 1).x, np.ones((size[0], 1), "float32")) for size in sizes]
+    else:
+        model = contenders.word_encoder(layer, 16, 32)
+        sizes = [(rows, steps // 3) for rows, steps in sizes]
+        pairs = [
+            (
+                rng.integers(0, 50, (*size, rng.integers(4, 16)), "int32"),
+                np.ones((*size, 1), "float32"),
+            )
+            for size in sizes
+        ]
+    fit = partial(model.fit, (pair for pair in pairs), steps_per_epoch=len(pairs), verbose=0)
+    return {
+        "fit": milliseconds(partial(fit, shuffle=False)),
+        "predict": milliseconds(lambda: [model.predict_on_batch(x) for x, _ in pairs]),
+    }
+
+
+def exports(rows, lengths, features, units):
+    """Each runtime's time for each length."""
+    import tensorflow as tf
+    from ai_edge_litert.interpreter import Interpreter
+
+    batches = [make_batch(rows, steps, features, units) for steps in lengths]
+    models = {name: contenders.tagger(name, batches[0]) for name in LAYERS}
+    runtimes = {}
+    with tempfile.TemporaryDirectory() as folder:
+
+        def exported(name, format, **options):
+            path = Path(folder, f"{len(runtimes)}.{format.replace('litert', 'tflite')}")
+            models[name](batches[0].x)
+            models[name].export(str(path), format, verbose=False, **options)
+            return str(path)
+
+        for name in "BlockLSTM", "stock LSTM":
+            loaded = tf.saved_model.load(exported(name, "tf_saved_model"))
+            runtimes[f"SavedModel, {name}"] = lambda x, loaded=loaded: loaded.serve(x)
+        for name in "BlockLSTM", "BlockLSTM, peepholes":
+            runtimes[f"ONNX, {name}"] = onnx_runtime(exported(name, "onnx"))
+        built_in = {"supported_ops": [tf.lite.OpsSet.TFLITE_BUILTINS]}
+        content = Path(exported("BlockLSTM", "litert", target_spec=built_in)).read_bytes()
+        runtimes["LiteRT, BlockLSTM"] = Interpreter(model_content=content).get_signature_runner()
+    times = []
+    for batch in batches:
+        by_hand = onnx_runtime(contenders.onnx_node(batch).SerializeToString())
+        steps = {name: partial(run, x=batch.x) for name, run in runtimes.items()}
+        np.testing.assert_allclose(steps["ONNX, BlockLSTM"](), by_hand(batch.x), atol=1e-4)
+        times.append(interleaved(steps | {"ONNX, by hand": partial(by_hand, batch.x)}))
+    return times
+
+
+def onnx_runtime(model):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    # Its threads would otherwise go on spinning during the next contender's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model, options)
+    return lambda x: session.run(None, {session.get_inputs()[0].name: x})[0]
 
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)  # TensorFlow takes the many contenders for retracing
     for measurement, arguments in json.loads(sys.argv[1]):
-        print(json.dumps(globals()[measurement](**arguments)), flush=True)
+        with contextlib.redirect_stdout(sys.stderr):  # the converters print
+            result = globals()[measurement](**arguments)
+        print(json.dumps(result), flush=True)

@@ -1,34 +1,22 @@
-"""Times BlockLSTM beside its peers on each backend, prints Markdown tables and draws the chart."""
+"""Times BlockLSTM beside Keras's LSTM on each backend, and prints Markdown tables."""
 
 import argparse
 import itertools
 import json
+import math
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
 from statistics import geometric_mean
 
-from chart import draw
-
 HERE = Path(__file__).parent
 BACKENDS = ["tensorflow", "jax", "torch"]
-MODES = {"training": True, "inference": False}
-LAYERS = ["BlockLSTM", "stock LSTM"]
-# (batch, time, features, units)
-SHAPES = {
-    "tagger": (32, 100, 128, 128),
-    "speech": (16, 100, 512, 512),
-    "stream": (1, 200, 64, 128),
-    "chars": (512, 16, 32, 32),
-}
-OTHER_SHAPES = [
-    (64, 50, 300, 256),
-    (8, 400, 40, 64),
-    (4, 30, 256, 1024),
-    (20, 25, 50, 100),
-    (1, 4, 512, 1024),
-]
+MODES = ["training", "inference"]
+OURS, STOCK = "BlockLSTM", "stock LSTM"
+RANGES = {"batch": (1, 128), "time": (10, 300), "features": (16, 400), "units": (24, 400)}
+SHAPES = 8
 
 
 def measure(backend, *jobs):
@@ -54,115 +42,69 @@ def cell(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def speeds(backend, shapes, paddings):
-    """The contenders' times, by mode, padding and shape."""
-    cases = list(itertools.product(MODES, paddings, shapes))
-    jobs = [
-        ("speed", {"shape": shapes[shape], "padding": padding, "training": MODES[mode]})
-        for mode, padding, shape in cases
+def draw_shapes(seed):
+    """Each size is drawn evenly on a log scale, so most are odd ones."""
+    rng = random.Random(seed)
+    return [
+        [round(math.exp(rng.uniform(*map(math.log, bounds)))) for bounds in RANGES.values()]
+        for _ in range(SHAPES)
     ]
-    results = dict(zip(cases, measure(backend, *jobs), strict=True))
-    rows = [{"Case": ", ".join(case), **times} for case, times in results.items()]
-    table(f"{backend}, milliseconds", rows)
-    return results
 
 
-def speed_ups(backend, results):
-    """The geometric mean over the shapes of each peer's time divided by BlockLSTM's."""
-    for mode, ours in itertools.product(MODES, ["BlockLSTM", "BlockLSTM, peepholes"]):
-        plain = ours == "BlockLSTM"
-        peers = ["stock LSTM", *(["op", "torch.nn.LSTM"] if plain else ["op, peepholes"])]
-        row = {"Backend": backend, "Mode": mode, "Peepholes": "no" if plain else "yes"}
-        for peer in filter(results[mode, "full", "tagger"].__contains__, peers):
-            means = [
-                geometric_mean(times[peer] / times[ours] for times in cases)
-                for cases in ([results[mode, p, s] for s in SHAPES] for p in ("full", "ragged"))
-            ]
-            row[peer.removesuffix(", peepholes")] = "{:.2f} / {:.2f}".format(*means)
-        yield row
-
-
-def main_shapes(options):
-    results = {b: speeds(b, SHAPES, ["full", "ragged"]) for b in options.backends}
-    rows = [row for backend in results for row in speed_ups(backend, results[backend])]
-    table("Speed-up over each peer, on full / ragged batches", rows)
-    draw(results, list(MODES), list(SHAPES), options.chart)
-
-
-def other_shapes(options):
+def warm_speed(options):
+    shapes, summary = draw_shapes(options.seed), []
     for backend in options.backends:
-        speeds(backend, {"x".join(map(str, shape)): shape for shape in OTHER_SHAPES}, ["ragged"])
+        results = measure(backend, *(("speed", {"shape": shape}) for shape in shapes))
+        rows = [
+            {"Mode": mode, " x ".join(RANGES): " x ".join(map(str, shape)), **result[mode]}
+            for mode in MODES
+            for shape, result in zip(shapes, results, strict=True)
+        ]
+        table(f"{backend}, in milliseconds", rows)
+        for mode in MODES:
+            ratios = [result[mode][STOCK] / result[mode][OURS] for result in results]
+            figures = {"Mean": geometric_mean(ratios), "Worst": min(ratios), "Best": max(ratios)}
+            summary.append({"Backend": backend, "Mode": mode, **figures})
+    table("Speed-up over stock LSTM", summary)
 
 
-def many_lengths(options):
-    arguments = {"shape": SHAPES["tagger"], "lengths": list(range(40, 160, 4))}
-    rows = [
-        {"Backend": backend}
-        | {x: measure(backend, ("many_lengths", {"layer": x, **arguments}))[0] for x in LAYERS}
-        for backend in options.backends
-    ]
-    table("An epoch of 30 lengths, with compilation, in milliseconds", rows)
-
-
-def trailing_padding(options):
-    arguments, rows = {"shape": (32, 1000, 128, 128), "real_steps": 100}, []
-    for backend in options.backends:
-        jobs = [("trailing_padding", {"training": flag, **arguments}) for flag in MODES.values()]
-        for mode, times in zip(MODES, measure(backend, *jobs), strict=True):
-            rows.append({"Backend": backend, "Mode": mode, **times})
-    table("100 real steps in 1,000, in milliseconds", rows)
-
-
-def footprint(options):
+def first_epoch(options):
     rows = []
-    for backend, mode, layer in itertools.product(options.backends, MODES, LAYERS):
-        row = {"Backend": backend, "Mode": mode, "Layer": layer}
-        for steps in (1000, 10000) if layer == "BlockLSTM" else (1000,):
-            arguments = {"layer": layer, "shape": (32, steps, 64, 128), "training": MODES[mode]}
-            (result,) = measure(backend, ("footprint", arguments))
-            row |= {f"{steps:,} steps: {key}": value for key, value in result.items()}
-        rows.append(row)
-    table("First call and later calls in milliseconds, and peak memory", rows)
+    for backend, task in itertools.product(options.backends, options.tasks):
+        ours, stock = (
+            measure(backend, ("first_epoch", {"layer": layer, "task": task}))[0]
+            for layer in (OURS, STOCK)
+        )
+        for call in ours:
+            times = {OURS: ours[call], STOCK: stock[call], "Ratio": ours[call] / stock[call]}
+            rows.append({"Backend": backend, "Task": task, "Call": call, **times})
+    table("The first epoch, in milliseconds", rows)
 
 
-def time_distributed(options):
-    rows = []
-    for backend in options.backends:
-        job = "time_distributed", {"shape": (32, 200, 128, 128), "training": True}
-        for call, times in measure(backend, job)[0].items():
-            rows.append({"Backend": backend, "Call": call, **times})
-    table("Training Dense over 200 steps, in milliseconds", rows)
+def exports(_):
+    for rows, lengths in (4, [100, 1000, 4000]), (32, [100]):
+        job = "exports", {"rows": rows, "lengths": lengths, "features": 64, "units": 128}
+        (results,) = measure("tensorflow", job)
+        by_length = [{"Steps": n, **times} for n, times in zip(lengths, results, strict=True)]
+        table(f"Exports at batch {rows}, in milliseconds", by_length)
 
 
 def padding_cost(options):
     rows = []
     for backend in options.backends:
-        jobs = [
-            ("padding_cost", {"shape": (32, 200, 128, 128), "training": t}) for t in MODES.values()
-        ]
-        for mode, times in zip(MODES, measure(backend, *jobs), strict=True):
-            rows.append({"Backend": backend, "Mode": mode, **times})
+        (result,) = measure(backend, ("padding_cost", {"shape": (32, 200, 128, 128)}))
+        rows += [{"Backend": backend, "Mode": mode, **result[mode]} for mode in MODES]
     table("The cost of protection from padding, in milliseconds", rows)
 
 
-PARTS = {
-    part.__name__: part
-    for part in (
-        main_shapes,
-        other_shapes,
-        many_lengths,
-        trailing_padding,
-        footprint,
-        time_distributed,
-        padding_cost,
-    )
-}
+PARTS = {part.__name__: part for part in (warm_speed, first_epoch, exports, padding_cost)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
-    parser.add_argument("--chart", type=Path, default=Path("speed.png"))
+    parser.add_argument("--tasks", nargs="+", choices=["rows", "words"], default=["rows", "words"])
+    parser.add_argument("--seed", type=int, default=0, help="draws other shapes")
     options = parser.parse_args()
     for name in options.parts:
         PARTS[name](options)

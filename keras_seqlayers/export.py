@@ -56,11 +56,13 @@ def is_under_way() -> bool:
 
 def target() -> Target | None:
     """Where the current trace is going, if it is being exported."""
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)]
-    found = (
-        each for each, names in _EXPORTERS.items() if any(m.startswith(names) for m in modules)
-    )
+    found = (each for each, modules in _EXPORTERS.items() if is_called_from(*modules))
     return Target.ONNX if _declared.get() is Target.ONNX else next(found, _declared.get())
+
+
+def is_called_from(*modules: str) -> bool:
+    frames = traceback.walk_stack(None)
+    return any(frame.f_globals.get("__name__", "").startswith(modules) for frame, _ in frames)
 
 
 def is_tensorflow_graph(tensor: Tensor) -> bool:

@@ -24,7 +24,7 @@ def run(
 
     Without `own_gradient` the backend differentiates the loop: slower, but under any transform.
     """
-    states = (_states if own_gradient else _forward)(cell, cleared(x, real), real, state)
+    states = (_states if own_gradient else forward)(cell, cleared(x, real), real, state)
     return select(real, states.h[1:]), State(states.h[-1], states.c[-1])
 
 
@@ -33,7 +33,7 @@ def run_with_gates(
 ) -> tuple[Gates, State]:
     """As `run`, with all seven outputs of each step."""
     x = cleared(x, real)
-    states = (_states if own_gradient else _forward)(cell, x, real, state)
+    states = (_states if own_gradient else forward)(cell, x, real, state)
     gates = _gates(cell, _project(cell, x), State(states.h[:-1], states.c[:-1]))
     return Gates(*(select(real, gate) for gate in gates)), State(states.h[-1], states.c[-1])
 
@@ -52,7 +52,7 @@ def _gates(cell: Cell, projected: Tensor, state: State) -> Gates:
 
 
 def _states(cell: Cell, x: Tensor, real: Tensor | None, state: State) -> State:
-    """The initial state and the one after each step."""
+    """`forward`, with `backward` for its gradient."""
     arguments = Arguments(cell, x, real, state)
     return _with_gradient(arguments, arguments.tensors)
 
@@ -64,7 +64,7 @@ def _with_gradient(
 
     @ops.custom_gradient
     def recurrence(*tensors: Tensor) -> tuple[Tensor, Callable[..., tuple[Tensor, ...]]]:
-        states = known or _forward(*arguments.unpack(tensors))
+        states = known or forward(*arguments.unpack(tensors))
 
         def gradient(*received: Tensor, upstream: Tensor = None) -> tuple[Tensor, ...]:
             if upstream is None:
@@ -74,7 +74,7 @@ def _with_gradient(
                 # about, and a gradient of this gradient would silently miss that part.
                 inputs, visited = received, _with_gradient(arguments, received, states)
             upstream = State(*ops.unstack(ops.convert_to_tensor(upstream)))
-            gradients = _backward(*arguments.unpack(inputs), visited, upstream)
+            gradients = backward(*arguments.unpack(inputs), visited, upstream)
             return arguments.pack_gradients(*gradients)
 
         return ops.stack(states), gradient  # Torch allows one output
@@ -93,14 +93,16 @@ def stepper(cell: Cell, x: Tensor, real: Tensor | None) -> tuple[Callable[..., S
     return advance, (_project(cell, x), real)
 
 
-def _forward(cell: Cell, x: Tensor, real: Tensor | None, initial: State) -> State:
+def forward(cell: Cell, x: Tensor, real: Tensor | None, initial: State) -> State:
+    """The initial state and the one after each step, for an `x` that is zero at padding."""
     advance, steps = stepper(cell, x, real)
     return scan_states(advance, initial, steps)
 
 
-def _backward(
+def backward(
     cell: Cell, x: Tensor, real: Tensor | None, _: State, states: State, upstream: State
 ) -> tuple[list[Tensor], Tensor, State]:
+    """The gradients of the weights, `x` and the initial state, from those of all `states`."""
     before = State(states.h[:-1], states.c[:-1])
     gates = _gates(cell, _project(cell, x), before)
     transposed = ops.transpose(cell.recurrent_kernel)

@@ -15,6 +15,31 @@ BACKEND = keras.backend.backend()
 FEATURES, UNITS = 2, 3
 
 
+@pytest.fixture(autouse=True)
+def _warm_from_the_start(request, monkeypatch):
+    if BACKEND == "tensorflow" and "compiled_rows" not in request.fixturenames:
+        from keras_seqlayers.lstm.accelerators import warmth
+
+        monkeypatch.setattr(warmth, "_WORTH_COMPILING", 0)
+
+
+@pytest.fixture
+def compiled_rows(monkeypatch):
+    """The batch size of each forward pass that reaches XLA."""
+    import tensorflow as tf
+
+    from keras_seqlayers.lstm.accelerators import on_tensorflow
+
+    forward, rows = on_tensorflow._forward, []
+
+    def counted(cell, x, *others):
+        tf.numpy_function(rows.append, [tf.shape(x)[1]], [])
+        return forward(cell, x, *others)
+
+    monkeypatch.setattr(on_tensorflow, "_forward", counted)
+    return rows
+
+
 def make_mask(pattern, rng, steps, batch):
     t, lengths = np.arange(steps)[:, None], rng.integers(0, steps + 1, batch)
     return {
@@ -121,6 +146,42 @@ def test_the_switch_chooses(accelerated, monkeypatch):
     assert bool(calls) is not accelerated
 
 
+def signature_of(samples):
+    import tensorflow as tf
+
+    def spec(*arrays):
+        sizes = zip(*(array.shape for array in arrays), strict=True)
+        return tf.TensorSpec([n[0] if len(set(n)) == 1 else None for n in sizes], arrays[0].dtype)
+
+    return keras.tree.map_structure(spec, *samples)
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="the others compile whole models, or nothing")
+def test_only_a_batch_size_that_keeps_coming_is_compiled(compiled_rows):
+    import tensorflow as tf
+
+    rng = np.random.default_rng(0)
+    sizes = [
+        (0, 2),
+        (3, 0),
+        *((7, batch) for batch in range(1, 33)),
+        (4, 9),
+        (5, 9),
+        (6, 9),
+        (3, 2),
+        (7, 10),
+    ]
+    samples = [make_arrays(rng, *size, "holes", True) for size in sizes]
+    fast, slow = (
+        tf.function(results_and_gradients(run, True), signature_of(samples), autograph=False)
+        for run in (accelerator(), portable.run)
+    )
+    for arrays in samples:
+        assert_close(fast(*arrays), slow(*arrays), 1e-4)
+    # The third batch of 9 rows, and the last, which rounds to the same size. Each runs twice.
+    assert compiled_rows == [10] * 4
+
+
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="only TensorFlow traces unknown sizes")
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_unknown_batch_and_time(jit_compile, accelerated):
@@ -128,16 +189,7 @@ def test_unknown_batch_and_time(jit_compile, accelerated):
 
     rng = np.random.default_rng(0)
     samples = [make_arrays(rng, *size, "holes", True) for size in [(45, 33), (0, 2), (3, 0)]]
-    signature = keras.tree.map_structure(
-        lambda *arrays: tf.TensorSpec(
-            [
-                sizes[0] if len(set(sizes)) == 1 else None
-                for sizes in zip(*(a.shape for a in arrays), strict=True)
-            ],
-            arrays[0].dtype,
-        ),
-        *samples,
-    )
+    signature = signature_of(samples)
     function = results_and_gradients(accelerator(), True)
     graph = tf.function(function, signature, jit_compile=jit_compile, autograph=False)
     for arrays in samples[: 1 if jit_compile else None]:

@@ -1,7 +1,8 @@
 """TensorFlow: the blocked recurrence under XLA, inside a graph that need not be.
 
 XLA compiles anew for every shape. So a sequence of unknown length is given to it in segments of
-one size, and a batch of unknown size is rounded up to one of a few.
+one size, and a batch of unknown size is rounded up to one of a few. Until that size has
+proved worth compiling, the portable loops run instead.
 """
 
 from collections.abc import Callable
@@ -11,9 +12,11 @@ from typing import Any
 import tensorflow as tf
 from keras import ops
 
-from keras_seqlayers.lstm.accelerators import blocks
+from keras_seqlayers import export
+from keras_seqlayers.lstm import portable
+from keras_seqlayers.lstm.accelerators import blocks, warmth
 from keras_seqlayers.lstm.arguments import Arguments
-from keras_seqlayers.lstm.equations import Cell, State, widened
+from keras_seqlayers.lstm.equations import Cell, State, select, widened
 from keras_seqlayers.lstm.needs import NO_SECOND_ORDER, Needs
 from keras_seqlayers.types import Tensor
 
@@ -29,7 +32,8 @@ def serves(x: Tensor) -> bool:
 
 
 def is_transforming(arguments: Any) -> bool:
-    return False  # its transforms all take a function with a gradient of its own
+    """`tf.vectorized_map` cannot convert the table that counts calls."""
+    return export.is_called_from("tensorflow.python.ops.parallel_for")
 
 
 def run(
@@ -40,13 +44,15 @@ def run(
     @tf.custom_gradient
     def recurrence(*tensors: Tensor) -> tuple[tuple[Tensor, ...], Callable[..., Any]]:
         # Out of the tape's sight, or it would prepare XLA's functions for differentiation.
-        segments = _Segments(*arguments.unpack([tf.stop_gradient(t) for t in tensors]))
-        y, final, traces = segments.forward(traced=needs.gradients)
+        given = arguments.unpack([tf.stop_gradient(t) for t in tensors])
+        is_compiled = tf.__internal__.get_enclosing_xla_context() is not None
+        passes = _Segments(*given) if is_compiled else _Tiers(*given)
+        y, final, traces = passes.forward(traced=needs.gradients)
 
         def gradient(*upstream: Tensor) -> tuple[Tensor, ...]:
             dy, dh, dc = (tf.stop_gradient(tf.convert_to_tensor(u)) for u in upstream)
-            kept = traces or segments.forward(traced=True)[2]
-            gradients = arguments.pack_gradients(*segments.backward(kept, dy, State(dh, dc)))
+            kept = traces or passes.forward(traced=True)[2]
+            gradients = arguments.pack_gradients(*passes.backward(kept, dy, State(dh, dc)))
             return _final(gradients, depending_on=[*tensors, *upstream])
 
         return (y, *final), gradient
@@ -68,6 +74,51 @@ def _final(gradients: tuple[Tensor, ...], depending_on: list[Tensor]) -> tuple[T
 
 _forward = tf.function(blocks.forward, jit_compile=True, autograph=False)
 _backward = tf.function(blocks.backward, jit_compile=True, autograph=False)
+
+
+class _Tiers:
+    """The same two passes as `_Segments`, by that or by the portable loops."""
+
+    def __init__(self, cell: Cell, x: Tensor, real: Tensor | None, state: State) -> None:
+        self.cell, self.x, self.real, self.state = cell, x, real, state
+        self.segments = each = _Segments(cell, x, real, state)
+        weights = cell.kernel.shape.num_elements() + cell.recurrent_kernel.shape.num_elements()
+        is_fixed = x.shape.is_fully_defined()
+        self.is_warm = warmth.is_warm(each.batch, each.rows, each.steps, weights, is_fixed)
+
+    def forward(self, traced: bool) -> tuple[Tensor, State, Any]:
+        def warm() -> Any:
+            y, final, traces = self.segments.forward(traced)
+            no_states = State(*(part[None][:0] for part in self.state))
+            return y, final, (traces, no_states) if traced else ()
+
+        def cold() -> Any:
+            x = portable.cleared(self.x, self.real)
+            states = portable.forward(self.cell, x, self.real, self.state)
+            y, final = select(self.real, states.h[1:]), State(states.h[-1], states.c[-1])
+            return y, final, (self.segments.blank_traces(), states) if traced else ()
+
+        y, final, kept = tf.cond(self.is_warm, warm, cold)
+        y = tf.ensure_shape(y, (*self.x.shape[:2], self.state.h.shape[1]))
+        return y, _shaped(final, self.state), kept
+
+    def backward(self, kept: Any, dy: Tensor, final: State) -> tuple[list[Tensor], Tensor, State]:
+        traces, states = kept
+
+        def cold() -> Any:
+            direct = State(select(self.real, dy), tf.zeros_like(dy))
+            upstream = State(*map(_of_every_state, direct, final))
+            x = portable.cleared(self.x, self.real)
+            return portable.backward(self.cell, x, self.real, self.state, states, upstream)
+
+        gradients = tf.cond(self.is_warm, lambda: self.segments.backward(traces, dy, final), cold)
+        return _shaped(gradients, (self.cell.weights, self.x, self.state))
+
+
+def _of_every_state(of_outputs: Tensor, of_last: Tensor) -> Tensor:
+    """The gradients that reach the initial state and the one after each step."""
+    gradients = tf.pad(of_outputs, [(1, 0), (0, 0), (0, 0)])
+    return tf.concat([gradients[:-1], gradients[-1:] + of_last], axis=0)
 
 
 class _Segments:
@@ -96,9 +147,7 @@ class _Segments:
             arrays = tf.nest.map_structure(lambda a, t: a.write(index, t), arrays, (y, trace))
             return index + 1, _shaped(state, self.initial), arrays
 
-        array = partial(self._array, self.units)
-        traces = blocks.Trace.filled_by(array) if traced else ()
-        start = (0, self.initial, (array(), traces))
+        start = (0, self.initial, (self._array(self.units), self.blank_traces() if traced else ()))
         _, state, (y, traces) = tf.while_loop(lambda index, *_: index <= self.last, body, start)
         return self._join(y), State(*(part[: self.batch] for part in state)), traces
 
@@ -114,6 +163,9 @@ class _Segments:
         start = (self.last, State(*map(self._pad, final)), self._array(self.x.shape[3]), zeros)
         _, state, dx, weights = tf.while_loop(lambda index, *_: index >= 0, body, start)
         return weights, self._join(dx), State(*(part[: self.batch] for part in state))
+
+    def blank_traces(self) -> blocks.Trace:
+        return blocks.Trace.filled_by(partial(self._array, self.units))
 
     def _pad(self, state: Tensor) -> Tensor:
         padded = tf.pad(state, [(0, self.rows - self.batch), (0, 0)])

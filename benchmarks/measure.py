@@ -82,7 +82,7 @@ def padding_cost(shape):
 
 
 def first_epoch(layer, task):
-    """`fit` and `predict`, with a new batch size and length in every batch. It needs a new process."""
+    """`fit` and `predict`, with new sizes in every batch. It needs a process of its own."""
     rng = np.random.default_rng(0)
     sizes = rng.integers((1, 20), (33, 100), (BATCHES_AN_EPOCH, 2))
     if task == "rows":

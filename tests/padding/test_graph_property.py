@@ -4,7 +4,6 @@
 """
 
 import functools
-import importlib
 import os
 
 import keras
@@ -22,18 +21,6 @@ MOST_REFUSED = {"MaskZero": 0.2, "from_keras": 0.2, "unwrapped": 0.5}
 FILLS = {"MaskZero": np.nan, "from_keras": -7.0, "unwrapped": np.nan}
 TOTAL = SHORTEST + 6
 IS_JAX = keras.backend.backend() == "jax"  # which compiles each eager op, and so gains nothing
-
-
-@pytest.fixture(autouse=True)
-def _quick_to_compile():
-    if not IS_JAX:
-        yield
-        return
-    config, option = importlib.import_module("jax").config, "jax_disable_most_optimizations"
-    before = config.read(option)
-    config.update(option, True)
-    yield
-    config.update(option, before)
 
 
 def graph_for(way, seed):

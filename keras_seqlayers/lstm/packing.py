@@ -24,8 +24,13 @@ class Packing:
     def to_front(self, sequence: Tensor) -> Tensor:
         return self.take(sequence, self._sources)
 
-    def to_places(self, sequence: Tensor) -> Tensor:
-        return self.take(sequence, self._targets)
+    def to_places(self, sequence: Tensor, padding_from: Tensor = None) -> Tensor:
+        """If given, `padding_from` is the one step of `sequence` that all padding is to have."""
+        if padding_from is None:
+            return self.take(sequence, self._targets)
+        return self.take(
+            sequence, ops.where(self._targets < self.lengths, self._targets, padding_from)
+        )
 
     def take(self, sequence: Tensor, steps: Tensor) -> Tensor:
         """For each row, the entries at its own `steps`, whose last axis is the batch."""

@@ -193,14 +193,22 @@ def test_an_unmarked_trace_is_right_or_fails(accelerated, tmp_path):
         by_tf2onnx(traced(stateful()), tmp_path)
 
 
-def stateful():
+STATEFUL = {
+    "ours": lambda: ksl.BlockLSTM(2, stateful=True),
+    "stock_masked": lambda: ksl.MaskZero(keras.layers.GRU(2, stateful=True)),
+    "stock_unmasked": lambda: ksl.Bidirectional(keras.layers.SimpleRNN(2, stateful=True)),
+}
+
+
+def stateful(name="ours"):
     x = keras.Input((None, 3), batch_size=2, name="in0")
-    return randomised(keras.Model([x], ksl.BlockLSTM(2, stateful=True)(x)))
+    return randomised(keras.Model([x], STATEFUL[name]()(x)))
 
 
 @pytest.mark.parametrize("export", ROUTES.get(BACKEND, []))
-def test_state_is_kept_or_the_export_is_refused(export, tmp_path):
-    model, x = stateful(), normal(np.random.default_rng(0), 2, 3, 3)
+@pytest.mark.parametrize("name", STATEFUL)
+def test_state_is_kept_or_the_export_is_refused(name, export, tmp_path):
+    model, x = stateful(name), normal(np.random.default_rng(0), 2, 3, 3)
     expected = [model([x]), model([x])]
     model.layers[-1].reset_state()
     if BACKEND == "tensorflow" and export is not onnx:

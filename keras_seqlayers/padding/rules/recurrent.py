@@ -1,11 +1,12 @@
 """Keras's recurrent layers, and running any recurrent layer both ways."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from keras import ops, tree
 
-from keras_seqlayers import internals
+from keras_seqlayers import export, internals
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.formats import AXES
 from keras_seqlayers.padding.meeting import require_axes
@@ -25,6 +26,16 @@ MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 @rule(layers=" ".join(NAMES))
 def recurrent(site: Site) -> Step:
+    step = _forwards_on_packed_rows(site)
+
+    def guarded(call: Call) -> Any:
+        x = export.guard_state(site.op, call.x)
+        return step.run(replace(call, values=call.values | {site.x: x}))
+
+    return replace(step, run=guarded) if site.op.stateful else step
+
+
+def _forwards_on_packed_rows(site: Site) -> Step:
     """The layer always runs forwards, on rows that have their real steps first and are not empty.
 
     That is what its GPU kernels demand on TensorFlow, and on JAX they get `go_backwards` wrong.

@@ -51,6 +51,7 @@ def scan_in_blocks(
 
     The only loop that SavedModel, ONNX and LiteRT all accept writes into a tensor, and they copy
     that tensor at every turn. So loops are nested, each over a few blocks of the one around it.
+    Nothing that is kept may be empty, unless the whole state is.
     """
     steps = ops.shape(next(s for s in tree.flatten(sequences) if s is not None))[0]
     spans = tuple(span for span in spans if not isinstance(steps, int) or span < steps)
@@ -74,8 +75,8 @@ def scan_in_blocks(
     buffers = tree.map_structure(
         lambda s: ops.zeros((steps, *ops.shape(s)), s.dtype), keep(initial)
     )
-    # TensorFlow refuses to scatter into an empty batch, which has nothing to compute anyway.
-    limit = steps * ops.minimum(ops.size(tree.flatten(initial)[0]), 1)
+    # TensorFlow refuses to scatter into an empty buffer. An empty state has nothing to compute.
+    limit = steps * ops.minimum(sum(map(ops.size, tree.flatten(initial))), 1)
     return ops.while_loop(lambda start, *_: start < limit, body, (0, initial, buffers))[1:]
 
 

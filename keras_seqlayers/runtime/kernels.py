@@ -240,14 +240,28 @@ def _scan(
     sequences = [_arange(size=length), *operands[states:]]
     initial = [*operands[:states], *blanks]
     if _tensorflow_exports():
-        final, stacked = scan_in_blocks(advance, initial, sequences, lambda each: each[states:])
-        return final[:states] + stacked
+        return _scan_for_export(advance, initial, sequences, states)
     # JAX exports only a scan that is sure to take a step, so a symbolic length gets a spare one.
     spare = not isinstance(length, int) and not ops.is_tensor(length)
     sequences = [_with_spare(sequence, 0) for sequence in sequences] if spare else sequences
     history = scan_states(advance, initial, sequences)
     history = [stack[:-1] for stack in history] if spare else history
     return [stack[-1] for stack in history[:states]] + [stack[1:] for stack in history[states:]]
+
+
+def _scan_for_export(
+    advance: Kernel, initial: list[Tensor], sequences: list[Tensor], states: int
+) -> list[Tensor]:
+    # An empty batch leaves a state such as a sum to compute, so no buffer may be empty.
+    spares = [[int(not size) for size in blank.shape] for blank in initial[states:]]
+
+    def keep(state: list[Tensor]) -> list[Tensor]:
+        pairs = zip(state[states:], spares, strict=True)
+        return [ops.pad(x, [(0, n) for n in spare]) if any(spare) else x for x, spare in pairs]
+
+    final, stacks = scan_in_blocks(advance, initial, sequences, keep)
+    cuts = [[slice(-1 if n else None) for n in (0, *spare)] for spare in spares]
+    return final[:states] + [stack[tuple(cut)] for stack, cut in zip(stacks, cuts, strict=True)]
 
 
 def _tensorflow_exports() -> bool:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tests.convert import recurrent_graphs as rnn
 from tests.convert.oracle import Written, assert_equal, integers, normal, v1, variable
 from tests.convert.recurrent_graphs import swap
-from tests.runtimes import ROUTES
+from tests.runtimes import ROUTES, saved_model
 
 BACKEND = keras.backend.backend()
 LENGTHS = [(5, [5, 0, 3]), (9, [2, 7]), (1, [1]), (2, [2, 1, 1, 0])]
@@ -65,6 +65,23 @@ def test_export_keeps_batch_and_time_unknown(function, export, tmp_path):
     graph = Written(function, *next(batches(function)))
     run = export(called(graph), tmp_path)
     for arrays in batches(function):
+        assert_equal(run(*arrays), graph.expected(*arrays))
+
+
+@pytest.mark.parametrize("export", ROUTES.get(BACKEND, []))
+def test_a_loop_runs_in_blocks_and_on_an_empty_batch(export, tmp_path):
+    def counted(x, _):
+        def step(state, row):
+            return state[0] + 1, state[1] / 2 + row * state[0], row > state[1]
+
+        zeros = tf.zeros([tf.shape(x)[0], 4])
+        _, sums, rises = tf.scan(step, swap(x), (0.0, zeros, zeros > 0))
+        return swap(sums + tf.cast(rises, tf.float32))
+
+    graph = Written(counted, *next(batches(counted)))
+    run = export(called(graph), tmp_path)
+    for rows in (2, 0) if BACKEND == "tensorflow" and export is saved_model else (2,):
+        arrays = normal(rows, 18, 4), np.full(rows, 18, "int32")
         assert_equal(run(*arrays), graph.expected(*arrays))
 
 

@@ -221,7 +221,9 @@ def test_lengths_in_a_tensor_are_clipped(rng):
 
 
 @pytest.mark.filterwarnings("ignore:Explicitly requested dtype")
-@pytest.mark.parametrize("options", [{}, {"forget_bias": 0, "use_peephole": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"return_state": True}, {"forget_bias": 0, "use_peephole": True}]
+)
 def test_float64_agrees_with_float32(rng, options):
     x = normal(rng, 4, 5, 3)
     single, double = (BlockLSTM(2, dtype=dtype, **options) for dtype in ("float32", "float64"))

@@ -30,17 +30,22 @@ def is_transforming(arguments: Any) -> bool:
 def run(
     cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
 ) -> tuple[Tensor, State]:
-    if fused.suits(cell) and not x.is_cpu:
+    if _can_fuse(cell, real) and not x.is_cpu:
         return fused.run(_fused, cell, x, real, state, needs)
     with torch.autocast(x.device.type, enabled=False):  # it would mix dtypes in ops done in place
         return _run_wide(*widened(cell, x), real, state, needs)
+
+
+def _can_fuse(cell: Cell, real: Tensor | None) -> bool:
+    """Keras's ops prepare a mask for the kernel, and they may turn float64 into float32."""
+    return fused.suits(cell) and (real is None or cell.kernel.dtype != torch.float64)
 
 
 def _run_wide(
     cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
 ) -> tuple[Tensor, State]:
     # The kernel first rearranges the weights, which a few steps with many units do not repay.
-    is_fused = fused.suits(cell) and 50 * len(x) >= len(cell.recurrent_kernel)
+    is_fused = _can_fuse(cell, real) and 50 * len(x) >= len(cell.recurrent_kernel)
     lengths = None if real is None else real.sum((0, 2)).cpu()  # the one wait for the device
     if real is None or lengths is None or (lengths == len(x)).all():
         if is_fused:

@@ -37,21 +37,24 @@ def quickstart():
     python("examples/quick_start.py")
 
 
+# Each has a process of its own, since one slows down as its traces and compiled programs pile up.
+FOLDERS = ["convert", "layers", "padding", "lstm"]
+PARTS = {"the rest": [f"--ignore=tests/{folder}" for folder in FOLDERS]}
+PARTS |= {folder: [f"tests/{folder}"] for folder in FOLDERS}
+
+
 def test():
     """run the tests on TensorFlow, JAX and Torch, and the layers' tests on the oldest Keras"""
     install_everything()
     pip_install("--no-deps", "--upgrade", "--target", OLDEST_KERAS, "keras==3.15.*")
+    oldest = {"KERAS_BACKEND": "torch", "PYTHONPATH": str(OLDEST_KERAS)}
     per_backend = ["-m", "not one_backend"]
-    suites = {
-        "JAX": ({"KERAS_BACKEND": "jax"}, per_backend),
-        "TensorFlow": ({"KERAS_BACKEND": "tensorflow"}, per_backend),
-        "Torch": ({"KERAS_BACKEND": "torch"}, per_backend),
-        "any backend": ({"KERAS_BACKEND": "torch"}, ["-m", "one_backend"]),
-        "Keras 3.15": (
-            {"KERAS_BACKEND": "torch", "PYTHONPATH": str(OLDEST_KERAS)},
-            [*per_backend, "tests/layers", "tests/lstm", "tests/padding", "tests/stored"],
-        ),
-    }
+    suites = {"any backend": ({"KERAS_BACKEND": "torch"}, ["-m", "one_backend"])}
+    for part, arguments in PARTS.items():
+        for backend in "tensorflow", "jax", "torch":
+            suites[f"{part} on {backend}"] = {"KERAS_BACKEND": backend}, [*per_backend, *arguments]
+    folders = ["tests/layers", "tests/lstm", "tests/padding", "tests/stored"]
+    suites["Keras 3.15"] = oldest, [*per_backend, *folders]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         passed = dict(zip(suites, pool.map(run_suite, suites.items()), strict=True))
     if failed := [name for name in suites if not passed[name]]:
@@ -63,7 +66,7 @@ def run_suite(suite):
     print(f"Testing: {name}", flush=True)
     # Suites run side by side, where Torch's idle threads would spin against each other.
     environment = os.environ | variables | {"OMP_NUM_THREADS": "1"}
-    command = [PYTHON, "-m", "pytest", "--quiet", "--disable-warnings", *arguments]
+    command = [PYTHON, "-m", "pytest", "--quiet", "--disable-warnings", "--durations=5", *arguments]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     print(f"\n== {name}\n{result.stdout}{result.stderr if result.returncode else ''}", flush=True)
     return result.returncode == 0

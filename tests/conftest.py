@@ -1,3 +1,4 @@
+import gc
 import importlib
 
 import keras
@@ -18,6 +19,23 @@ def _faults_fail():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ImportFaultError, "__init__", fail)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _fewer_collections():
+    """Tracing makes millions of lasting objects, which the collector would keep visiting."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 50)
+
+
+@pytest.fixture(autouse=True)
+def _quick_to_compile(request):
+    """Most tests run small programs once each, which JAX would spend its time optimising."""
+    if keras.backend.backend() == "jax":
+        from jax import config
+
+        is_about_numerics = {"lstm", "ops"} & set(request.path.parts[-2:-1])
+        config.update("jax_disable_most_optimizations", not is_about_numerics)
 
 
 @pytest.fixture

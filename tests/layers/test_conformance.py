@@ -239,3 +239,12 @@ def test_wrong_rank_and_wrong_mask_are_named(make, data_format):
         make(data_format)(normal(4))
     with pytest.raises(ValueError, match=r"(?s)`mask` must have shape.*Received.*\(7, 6\)"):
         make(data_format)(in_format(PADDED, data_format), mask=np.ones((7, 6), bool))
+
+
+def test_check_padding_tells_our_layers_from_keras_own():
+    x, y = normal(2, 3, 2), normal(2, 2)
+    ours = keras.Sequential([ksl.MaskZero(), ksl.LastTimeStep()])
+    ours.compile(loss="mse")
+    ksl.check_padding(ours, x, y, sides=["left"])
+    with pytest.raises(ksl.PaddingError, match="'mean'"):
+        ksl.check_padding(keras.Sequential([layers.GlobalAveragePooling1D(name="mean")]), x)

@@ -6,6 +6,8 @@ from keras import layers, ops
 import keras_seqlayers as ksl
 from tests.layers.helpers import array, close, model_of, normal
 
+pytestmark = pytest.mark.one_backend
+
 X = normal(2, 4, 2)
 IDS = np.array([[1, 2, 3, 1], [4, 2, 1, 1]], "int32")
 

@@ -78,6 +78,8 @@ def padding_cost(shape):
         ],
     }
     models = {name: contenders.compiled(*s, shape=(None, features)) for name, s in stacks.items()}
+    for model in models.values():
+        model.compile("adam", "mse")
     return warm(models, make_batch(*shape).x)
 
 

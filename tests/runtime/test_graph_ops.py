@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from keras_seqlayers.runtime.graph_ops import GraphOps
+from keras_seqlayers.saved_format import FORMAT_VERSION
 
 
 def step(op, **more):
@@ -60,5 +61,6 @@ def test_blocks_and_sizes_can_name_only_the_table():
 
 @pytest.mark.one_backend
 def test_a_newer_format_is_refused(tmp_path):
+    current, newer = (f'"format_version": {FORMAT_VERSION + step}' for step in (0, 1))
     with pytest.raises(ValueError, match="Upgrade keras-seqlayers"):
-        keras.saving.load_model(saved_with(tmp_path, '"format_version": 1', '"format_version": 2'))
+        keras.saving.load_model(saved_with(tmp_path, current, newer))

@@ -96,6 +96,7 @@ def distributed_data_parallel(rank, *ports):
         optimizer.zero_grad()
         torch.nn.functional.mse_loss(parallel(x, training=True), torch.tensor(y)).backward()
         optimizer.step()
+    torch.distributed.barrier()  # without it, a worker can hang as it shuts the group down
     torch.distributed.destroy_process_group()
     return model
 

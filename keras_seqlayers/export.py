@@ -3,9 +3,10 @@
 import contextlib
 import math
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from enum import Enum, auto
+from typing import Any
 
 import keras
 from keras import ops
@@ -114,3 +115,13 @@ def refuse_tracing() -> None:
             "would freeze the sequence length. Save the model as `.keras` and export it with "
             "KERAS_BACKEND=tensorflow, or pass an `input_signature` with no unknown size."
         )
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, out of reach of `torch.compile`, which fails on the objects that plans hold."""
+    if keras.backend.backend() != "torch":
+        return function
+    import torch
+
+    is_compiling = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    return torch.compiler.disable(function) if is_compiling else function

@@ -6,7 +6,7 @@ import keras
 from keras import tree
 from keras.layers import Layer
 
-from keras_seqlayers import internals
+from keras_seqlayers import export, internals
 from keras_seqlayers.layers.wrapper import Container, check_layer, serialize_inner, symbolic_like
 from keras_seqlayers.padding.masks import check_mask
 from keras_seqlayers.padding.rules.recurrent import MERGES, both_directions, join
@@ -96,6 +96,7 @@ class Bidirectional(Container):
         training: bool | None = None,
         sequences_mask: Tensor = None,  # Keras's name for the mask beside other tensor arguments
     ) -> Any:
+        export.refuse_tracing()
         self._arguments(initial_state, sequence_length)
         given = {"initial_state": initial_state, "sequence_length": sequence_length}
         kwargs = {key: value for key, value in given.items() if value is not None}

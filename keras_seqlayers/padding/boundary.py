@@ -6,7 +6,7 @@ from typing import Any
 
 from keras import backend, ops, tree
 
-from keras_seqlayers import internals
+from keras_seqlayers import export, internals
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.errors import warn_of_old_file
 from keras_seqlayers.padding.given_masks import Narrowing, axes_for_mask, batch_first
@@ -59,7 +59,10 @@ class Boundary:
             entry = self._entries[key] = _plan(layer, rule, arguments, mask_ranks, is_hypothetical)
         return entry
 
-    def run(
+    def run(self, *arguments: Any) -> Any:
+        return export.uncompiled(self._run)(*arguments)
+
+    def _run(
         self,
         layer: Any,
         rule: Callable[[Site], Step],

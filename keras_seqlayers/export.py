@@ -123,5 +123,4 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return function
     import torch
 
-    is_compiling = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
-    return torch.compiler.disable(function) if is_compiling else function
+    return torch.compiler.disable(function)

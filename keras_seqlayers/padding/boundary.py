@@ -59,10 +59,8 @@ class Boundary:
             entry = self._entries[key] = _plan(layer, rule, arguments, mask_ranks, is_hypothetical)
         return entry
 
-    def run(self, *arguments: Any) -> Any:
-        return export.uncompiled(self._run)(*arguments)
-
-    def _run(
+    @export.uncompiled
+    def run(
         self,
         layer: Any,
         rule: Callable[[Site], Step],

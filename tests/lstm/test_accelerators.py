@@ -86,7 +86,7 @@ def tensors(arrays):
 
 
 @pytest.mark.parametrize("extras", [False, True], ids=["plain", "peephole-clip-dropout"])
-@pytest.mark.parametrize(("steps", "batch"), [(1, 1), (141, 67)])
+@pytest.mark.parametrize(("steps", "batch"), [(1, 1), (9, 3), (141, 67)])
 def test_outputs_and_gradients_equal_the_portable_code(steps, batch, extras):
     rng = np.random.default_rng(steps)
     fast = compiled(results_and_gradients(accelerator(training=extras), extras))

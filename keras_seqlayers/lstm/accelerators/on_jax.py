@@ -13,9 +13,11 @@ from jax.interpreters.partial_eval import JaxprTracer
 
 from keras_seqlayers.lstm import portable
 from keras_seqlayers.lstm.accelerators import blocks
-from keras_seqlayers.lstm.equations import Cell, State, widened
+from keras_seqlayers.lstm.equations import Cell, State, select, widened
 from keras_seqlayers.lstm.needs import Needs
 from keras_seqlayers.types import Tensor
+
+_FEW_STEPS = 24  # for which a plain scan is done before the blocks have paid for their set-up
 
 
 def serves(x: Tensor) -> bool:
@@ -43,7 +45,16 @@ def run(
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _recurrence(clip: float | None, cell: Cell, x: Tensor, real: Tensor, state: State) -> Any:
-    return blocks.forward(cell._replace(clip=clip), x, real, state, traced=False)[:2]
+    cell = cell._replace(clip=clip)
+    if len(x) > _FEW_STEPS:
+        return blocks.forward(cell, x, real, state, traced=False)[:2]
+
+    def advance(state: State, step: tuple[Tensor, Tensor | None]) -> tuple[State, Tensor]:
+        take_step, arguments = portable.stepper(cell, *step)
+        state = take_step(state, arguments)
+        return state, select(step[1], state.h)
+
+    return jax.lax.scan(advance, state, (x, real))[::-1]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -46,7 +46,7 @@ def run(
         # Out of the tape's sight, or it would prepare XLA's functions for differentiation.
         given = arguments.unpack([tf.stop_gradient(t) for t in tensors])
         is_compiled = tf.__internal__.get_enclosing_xla_context() is not None
-        passes = _Segments(*given) if is_compiled else _Tiers(*given)
+        passes = _compiled_passes(*given) if is_compiled else _Tiers(*given)
         y, final, traces = passes.forward(traced=needs.gradients)
 
         def gradient(*upstream: Tensor) -> tuple[Tensor, ...]:
@@ -76,49 +76,92 @@ _forward = tf.function(blocks.forward, jit_compile=True, autograph=False)
 _backward = tf.function(blocks.backward, jit_compile=True, autograph=False)
 
 
+def _compiled_passes(
+    cell: Cell, x: Tensor, real: Tensor | None, state: State
+) -> "_Whole | _Segments":
+    steps, batch, _ = x.shape
+    is_short = steps and batch and steps <= _BLOCKS_PER_SEGMENT * blocks.preferred_length(batch)
+    return (_Whole if is_short else _Segments)(cell, x, real, state)
+
+
 class _Tiers:
-    """The same two passes as `_Segments`, by that or by the portable loops."""
+    """The two passes, compiled or not."""
 
     def __init__(self, cell: Cell, x: Tensor, real: Tensor | None, state: State) -> None:
-        self.cell, self.x, self.real, self.state = cell, x, real, state
-        self.segments = each = _Segments(cell, x, real, state)
+        self.cell, self.x, self.state = cell, x, state
+        self.warm = _compiled_passes(cell, x, real, state)
+        self.cold = _Loops(cell, x, real, state)
         weights = cell.kernel.shape.num_elements() + cell.recurrent_kernel.shape.num_elements()
-        is_fixed = x.shape.is_fully_defined()
-        self.is_warm = warmth.is_warm(each.batch, each.rows, each.steps, weights, is_fixed)
+        (steps, batch, _), is_fixed = ops.shape(x), x.shape.is_fully_defined()
+        self.is_warm = warmth.is_warm(batch, self.warm.rows, steps, weights, is_fixed)
 
     def forward(self, traced: bool) -> tuple[Tensor, State, Any]:
         def warm() -> Any:
-            y, final, traces = self.segments.forward(traced)
-            no_states = State(*(part[None][:0] for part in self.state))
-            return y, final, (traces, no_states) if traced else ()
+            y, final, kept = self.warm.forward(traced)
+            return y, final, (kept, self.cold.blank()) if traced else ()
 
         def cold() -> Any:
-            x = portable.cleared(self.x, self.real)
-            states = portable.forward(self.cell, x, self.real, self.state)
-            y, final = select(self.real, states.h[1:]), State(states.h[-1], states.c[-1])
-            return y, final, (self.segments.blank_traces(), states) if traced else ()
+            y, final, kept = self.cold.forward()
+            return y, final, (self.warm.blank(), kept) if traced else ()
 
         y, final, kept = tf.cond(self.is_warm, warm, cold)
         y = tf.ensure_shape(y, (*self.x.shape[:2], self.state.h.shape[1]))
         return y, _shaped(final, self.state), kept
 
     def backward(self, kept: Any, dy: Tensor, final: State) -> tuple[list[Tensor], Tensor, State]:
-        traces, states = kept
-
-        def cold() -> Any:
-            direct = State(select(self.real, dy), tf.zeros_like(dy))
-            upstream = State(*map(_of_every_state, direct, final))
-            x = portable.cleared(self.x, self.real)
-            return portable.backward(self.cell, x, self.real, self.state, states, upstream)
-
-        gradients = tf.cond(self.is_warm, lambda: self.segments.backward(traces, dy, final), cold)
+        gradients = tf.cond(
+            self.is_warm,
+            lambda: self.warm.backward(kept[0], dy, final),
+            lambda: self.cold.backward(kept[1], dy, final),
+        )
         return _shaped(gradients, (self.cell.weights, self.x, self.state))
+
+
+class _Loops:
+    """The same two passes by the portable code, which needs no compiling."""
+
+    def __init__(self, cell: Cell, x: Tensor, real: Tensor | None, state: State) -> None:
+        self.cell, self.x, self.real, self.state = cell, x, real, state
+
+    def blank(self) -> Any:
+        return State(*(part[None][:0] for part in self.state))
+
+    def forward(self) -> tuple[Tensor, State, Any]:
+        x = portable.cleared(self.x, self.real)
+        states = portable.forward(self.cell, x, self.real, self.state)
+        return select(self.real, states.h[1:]), State(states.h[-1], states.c[-1]), states
+
+    def backward(
+        self, states: State, dy: Tensor, final: State
+    ) -> tuple[list[Tensor], Tensor, State]:
+        direct = State(select(self.real, dy), tf.zeros_like(dy))
+        upstream = State(*map(_of_every_state, direct, final))
+        x = portable.cleared(self.x, self.real)
+        return portable.backward(self.cell, x, self.real, self.state, states, upstream)
 
 
 def _of_every_state(of_outputs: Tensor, of_last: Tensor) -> Tensor:
     """The gradients that reach the initial state and the one after each step."""
     gradients = tf.pad(of_outputs, [(1, 0), (0, 0), (0, 0)])
     return tf.concat([gradients[:-1], gradients[-1:] + of_last], axis=0)
+
+
+class _Whole:
+    """One call's arguments, of a known size that XLA takes at once."""
+
+    def __init__(self, cell: Cell, x: Tensor, real: Tensor | None, state: State) -> None:
+        self.cell, self.x, self.real, self.state, self.rows = cell, x, real, state, x.shape[1]
+
+    def forward(self, traced: bool) -> tuple[Tensor, State, Any]:
+        return _forward(self.cell, self.x, self.real, self.state, traced)
+
+    def backward(self, trace: Any, dy: Tensor, final: State) -> tuple[list[Tensor], Tensor, State]:
+        shaped = partial(tf.ensure_shape, shape=(self.x.shape[0], *self.state.h.shape))
+        trace, dy = tf.nest.map_structure(shaped, (trace, dy))
+        return _backward(self.cell, self.x, self.real, trace, dy, _shaped(final, self.state))
+
+    def blank(self) -> blocks.Trace:
+        return blocks.Trace.filled_by(partial(tf.zeros, (0, 0, 0), self.x.dtype))
 
 
 class _Segments:
@@ -147,7 +190,7 @@ class _Segments:
             arrays = tf.nest.map_structure(lambda a, t: a.write(index, t), arrays, (y, trace))
             return index + 1, _shaped(state, self.initial), arrays
 
-        start = (0, self.initial, (self._array(self.units), self.blank_traces() if traced else ()))
+        start = (0, self.initial, (self._array(self.units), self.blank() if traced else ()))
         _, state, (y, traces) = tf.while_loop(lambda index, *_: index <= self.last, body, start)
         return self._join(y), State(*(part[: self.batch] for part in state)), traces
 
@@ -164,7 +207,7 @@ class _Segments:
         _, state, dx, weights = tf.while_loop(lambda index, *_: index >= 0, body, start)
         return weights, self._join(dx), State(*(part[: self.batch] for part in state))
 
-    def blank_traces(self) -> blocks.Trace:
+    def blank(self) -> blocks.Trace:
         return blocks.Trace.filled_by(partial(self._array, self.units))
 
     def _pad(self, state: Tensor) -> Tensor:

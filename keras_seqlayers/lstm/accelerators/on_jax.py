@@ -17,7 +17,7 @@ from keras_seqlayers.lstm.equations import Cell, State, select, widened
 from keras_seqlayers.lstm.needs import Needs
 from keras_seqlayers.types import Tensor
 
-_FEW_STEPS = 24  # for which a plain scan is done before the blocks have paid for their set-up
+_FEW_STEPS = 128  # up to which a plain scan is as fast as the blocks, and compiles in half the time
 
 
 def serves(x: Tensor) -> bool:

@@ -27,7 +27,7 @@ from keras_seqlayers.convert.errors import (
 )
 from keras_seqlayers.convert.importer import convert_graph
 from keras_seqlayers.convert.prepare.load import load_prepared
-from keras_seqlayers.convert.report import Change
+from keras_seqlayers.convert.report import Change, constant_line
 from keras_seqlayers.convert.verify.check import TOLERANCE
 from keras_seqlayers.convert.verify.comparison import compare
 
@@ -58,8 +58,15 @@ def _explain(args: argparse.Namespace, error: Exception) -> str:
     if not (isinstance(error, OptionsNeededError) and error.options):
         return str(error)
     options = inspection.with_advice(_options(args), error)
-    gaps = f"\n{_FILL_IN}" if inspection.has_gaps(options) else ""
-    return f"{args.model}: {error.cause}\nTry: {_command(args, options)}{gaps}"
+    if inspection.has_gaps(options):
+        return f"{args.model}: {error.cause}\nTry: {_command(args, options)}\n{_FILL_IN}"
+    try:  # the advice may not be all that is needed
+        found = inspection.inspect_model(args.model, options)
+    except GraphImportError:
+        return f"{args.model}: {error.cause}"
+    gaps = f"\n{_FILL_IN}" * inspection.has_gaps(found.options)
+    advice = f"\nTry: {_command(args, found.options)}{gaps}" * found.converts
+    return f"{args.model}: {error.cause}{advice}"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -111,6 +118,7 @@ def _add_command(commands: Any, name: str, summary: str) -> argparse.ArgumentPar
     ]:
         parser.add_argument(flag, metavar=metavar, type=kind, help=text, nargs="+", action="extend")
     parser.add_argument("--signature", metavar="KEY", help="which signature of a SavedModel")
+    parser.add_argument("--checkpoint", metavar="PATH", help="weights that are kept elsewhere")
     return parser
 
 
@@ -140,6 +148,7 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
         "constants": dict(args.constants or ()),
         "tags": args.tags,
         "signature": args.signature,
+        "checkpoint": args.checkpoint,
     }
     return {name: value for name, value in options.items() if value}
 
@@ -153,6 +162,7 @@ def _command(args: argparse.Namespace, options: dict[str, Any]) -> str:
         *(f"./{p}" if p.startswith("-") else p for p in (args.model, target)),
     ]
     for option, given in options.items():
+        given = "PATH" if given is ... else given
         items = [given] if isinstance(given, str) else list(given)
         if isinstance(given, dict):
             items = [_assignment(option, name, value) for name, value in given.items()]
@@ -180,13 +190,13 @@ def _inspect(args: argparse.Namespace) -> None:
     found = inspection.inspect_model(args.model, _options(args))
     # Spelling the inputs and outputs out shows their order, and gives a line to edit.
     options = found.options
-    if not found.problems:
+    if not found.problems and not found.unsupported:
         ends = {"inputs": found.inputs, "outputs": found.outputs}
         options = {key: [tensor["name"] for tensor in ends[key]] for key in ends} | options
-    command = _command(args, options)
+    command = _command(args, options) if found.converts else None
     if args.json:
         fields = dataclasses.asdict(found) | {"options": options, "command": command}
-        print(json.dumps(fields, indent=2, default=lambda _: None))
+        print(json.dumps(fields, indent=2, default=_plain))
         return
     _say(f"Format: {found.format}")
     sections = {
@@ -195,16 +205,24 @@ def _inspect(args: argparse.Namespace) -> None:
         "Outputs": [_tensor_line(**tensor) for tensor in found.outputs],
         "LSTMs": [_lstm_line(**lstm) for lstm in found.lstms],
         "Changes from the file": [str(Change(**change)) for change in found.changes],
+        "Constants": [constant_line(*each) for each in found.constants.items()],
         "Unsupported": ["{name}  {op}: {reason}".format(**node) for node in found.unsupported],
         "Notes": found.notes,
         "Problems": found.problems + [_FILL_IN] * inspection.has_gaps(options),
-        "Convert with": [command],
+        "Convert with": [command] if command else [],
     }
     for title, lines in sections.items():
         if lines:
             _say(f"{title}:")
         for line in lines:
             _say(f"  {line}")
+
+
+def _plain(value: Any) -> Any:
+    """For JSON: an array as lists, bytes as their numbers, and a gap as null."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return list(value) if isinstance(value, bytes) else None
 
 
 def _tensor_line(name: str, dtype: str, shape: Any) -> str:
@@ -224,7 +242,7 @@ def _convert(args: argparse.Namespace) -> None:
         prepared = load_prepared(args.model, **_options(args))
         _say(f"Building a model from {len(prepared.graph.nodes):,} nodes", sys.stderr)
         model, report = convert_graph(
-            prepared.graph, prepared.ledger.changes, batch_first=batch_first
+            prepared.graph, prepared.ledger.changes, prepared.constants, batch_first=batch_first
         )
         for line in str(report).splitlines():
             _say(line)

@@ -11,8 +11,8 @@ PACKAGE = Path(__file__).parents[1] / "keras_seqlayers"
 # Each may import only those after it.
 PARTS = ["cli", "convert", "runtime", "padding.models", "layers", "padding", "lstm", "export"]
 STAGES = [
-    *("inspection", "verify", "importer", "building", "folds", "lowering", "symbolic"),
-    *("prepare", "readers", "graph", "report", "errors"),
+    *("inspection", "verify", "importer", "sizing", "building", "folds", "lowering", "symbolic"),
+    *("prepare", "readers", "graph", "report", "free_sizes", "errors"),
 ]
 
 

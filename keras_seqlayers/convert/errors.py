@@ -30,6 +30,14 @@ class OptionsNeededError(GraphImportError):
         self.cause, self.options = cause, options or {}
 
 
+class WeightsNeededError(OptionsNeededError):
+    """The graph has variables, and their values are not beside it."""
+
+    def __init__(self, cause: str) -> None:
+        remedy = "If they are kept elsewhere, pass their path as `checkpoint`."
+        super().__init__(cause, remedy, {"checkpoint": ...})
+
+
 @contextlib.contextmanager
 def naming(source: Any) -> Iterator[None]:
     """Starts the message of any `GraphImportError` with the file that it is about."""

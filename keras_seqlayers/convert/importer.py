@@ -1,24 +1,28 @@
 """`import_tf_graph`: the stages of an import, in order."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_seqlayers.convert.building.model import connect
 from keras_seqlayers.convert.building.rows import find_rows
 from keras_seqlayers.convert.errors import GraphImportError, RefusedError, reporting_faults
-from keras_seqlayers.convert.folds.order import AFTER_LAYOUT, BEFORE_LAYOUT, run_folds
+from keras_seqlayers.convert.folds.order import AFTER_LAYOUT, run_folds
 from keras_seqlayers.convert.graph.nodes import Graph, Ref
 from keras_seqlayers.convert.lowering.interpreter import STRUCTURAL_OPS, Problem, lower
 from keras_seqlayers.convert.lowering.ops import OPS
 from keras_seqlayers.convert.prepare.load import load_prepared
 from keras_seqlayers.convert.report import Change, ImportReport, LSTMReport, TensorReport
+from keras_seqlayers.convert.sizing.choice import settle_sizes
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.values import Value, give_name
 from keras_seqlayers.layers.bidirectional import Bidirectional
 from keras_seqlayers.layers.block_lstm import BlockLSTM
+from keras_seqlayers.runtime.imported_model import ImportedModel
 from keras_seqlayers.runtime.whole_batch import WholeBatchModel
 
 
@@ -31,32 +35,42 @@ def import_tf_graph(
     batch_first: bool = True,
     tags: Sequence[str] | None = None,
     signature: str | None = None,
+    checkpoint: str | os.PathLike | None = None,
 ) -> keras.Model:
     """A Keras model that computes what a TensorFlow graph does, on any backend.
 
-    Nothing in the file is executed. `model.import_report` describes the result.
+    Nothing in the file is executed. `model.import_report` describes the result, and lists each
+    choice that was made for an argument that is left out.
 
     Args:
         source: The path of a frozen graph, a checkpoint, a SavedModel or a `.pbmm`, or a GraphDef.
         inputs: Tensor names or a signature's keys, in the order that the model takes them. Any
             tensor can be an input, which cuts the graph there. By default the signature's, else
-            the graph's own. A dict also gives each one's shape.
+            the graph's own. A dict also gives each one's shape, where None sets a size free.
         outputs: Names, likewise. One input or output is a bare tensor, several are a list.
-        constants: Values that replace tensors, by name: flags, `keep_prob`, dropout rates.
+        constants: Values that replace tensors, by name. Flags, keep probabilities and drop rates
+            get their values for inference by default.
         batch_first: Whether the batch axis of every input and output moves to the front, where
             `predict` and `fit` expect it. False keeps the graph's own layout.
         tags: Which graph of a SavedModel to read.
         signature: Which of its signatures.
+        checkpoint: The prefix or folder of the weights, if they are not beside the graph.
 
     Raises:
         GraphImportError: If the file cannot be read, or the model would not equal TensorFlow.
     """
     prepared = load_prepared(
-        source, tags, inputs=inputs, outputs=outputs, constants=constants, signature=signature
+        source,
+        tags,
+        checkpoint,
+        inputs=inputs,
+        outputs=outputs,
+        constants=constants,
+        signature=signature,
     )
-    graph, changes = prepared.graph, prepared.ledger.changes
+    graph, changes, loose = prepared.graph, prepared.ledger.changes, prepared.constants
     del prepared  # with the file's other nodes
-    model, _ = convert_graph(graph, changes, batch_first=batch_first)
+    model, _ = convert_graph(graph, changes, loose, batch_first=batch_first)
     return model
 
 
@@ -72,17 +86,22 @@ def unsupported_nodes(graph: Graph) -> list[Problem]:
 
 
 def convert_graph(
-    graph: Graph, changes: tuple[Change, ...] = (), *, batch_first: bool = True
+    graph: Graph,
+    changes: tuple[Change, ...] = (),
+    constants: Mapping[str, np.ndarray] | None = None,
+    *,
+    batch_first: bool = True,
 ) -> tuple[keras.Model, ImportReport]:
     """The model for a graph that `load_graph` gave, which is left as it is."""
     with _converting():
-        inputs, outputs, problems, rounded = lower(graph)
-        if problems:
+        lowered = lower(graph)
+        if problems := lowered.problems:
             lines = "".join(f"\n  {node!r} ({op}): {reason}." for node, op, reason in problems)
             raise GraphImportError(f"These nodes cannot be imported:{lines}")
-        if not inputs:
+        if not lowered.inputs:
             raise GraphImportError("The outputs depend on no input. Name one with `inputs=`.")
-        outputs = run_folds(BEFORE_LAYOUT, outputs)
+        sized = settle_sizes(graph, lowered)
+        inputs, outputs = sized.inputs, sized.outputs
 
         rows = find_rows(inputs, outputs)
         moves = [
@@ -97,14 +116,19 @@ def convert_graph(
         layered = run_folds(AFTER_LAYOUT, outputs)
         labels = list(map(graph.label, graph.outputs))
         tensors = connect(inputs, layered, labels, rows_first=rows_first, independent=independent)
-        if independent:
-            model = keras.Model(*tensors, name="imported")
+        if not independent:
+            model = WholeBatchModel(
+                *tensors, name="imported", rows_first=rows_first, constants=constants
+            )
+        elif constants:
+            model = ImportedModel(*tensors, name="imported", constants=constants)
         else:
-            model = WholeBatchModel(*tensors, name="imported", rows_first=rows_first)
+            model = keras.Model(*tensors, name="imported")
 
-    if rounded:
+    changes += tuple(sized.changes)
+    if sized.rounded:
         description = "Computes in single precision, where the graph has float64"
-        changes += (Change("precision", description, tuple(rounded)),)
+        changes += (Change("precision", description, tuple(sized.rounded)),)
     ends = _describe(graph, graph.inputs + graph.outputs, inputs + outputs, moves)
     report = ImportReport(
         ends[: len(inputs)],
@@ -113,6 +137,8 @@ def convert_graph(
         rows_first,
         independent,
         changes,
+        dict(constants or {}),
+        sized.sizing,
     )
     model.import_report = report
     return model, report

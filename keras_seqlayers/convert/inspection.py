@@ -6,11 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from keras_seqlayers.convert.errors import OptionsNeededError, naming, reporting_faults
+from keras_seqlayers.convert.errors import (
+    GraphImportError,
+    ImportFaultError,
+    OptionsNeededError,
+    naming,
+    reporting_faults,
+)
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 from keras_seqlayers.convert.graph.shapes import infer_shapes
 from keras_seqlayers.convert.graph.tracing import CARRIERS, LSTM_OPS, arguments
-from keras_seqlayers.convert.importer import unsupported_nodes
+from keras_seqlayers.convert.importer import convert_graph, unsupported_nodes
 from keras_seqlayers.convert.prepare.pipeline import Options, prepare
 from keras_seqlayers.convert.readers.source import read_source
 
@@ -19,7 +25,7 @@ _MAX_ROUNDS = 6  # one for each kind of argument that an error can ask for
 
 @dataclass
 class Inspection:
-    """Plain data, ready for JSON. In `options`, `...` is a value that the user must supply."""
+    """What a file holds. In `options`, `...` is a value that the user must supply."""
 
     format: str = ""
     signatures: list[str] = field(default_factory=list)
@@ -27,10 +33,16 @@ class Inspection:
     outputs: list[dict[str, Any]] = field(default_factory=list)
     lstms: list[dict[str, Any]] = field(default_factory=list)
     changes: list[dict[str, Any]] = field(default_factory=list)
+    constants: dict[str, np.ndarray] = field(default_factory=dict)
     unsupported: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # why `options` has more than was given
     problems: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def converts(self) -> bool:
+        """Whether `options` give a model, or may once their gaps are filled."""
+        return has_gaps(self.options) or not (self.problems or self.unsupported)
 
 
 def inspect_model(path: str, options: dict[str, Any]) -> Inspection:
@@ -67,14 +79,14 @@ def with_advice(options: dict[str, Any], error: OptionsNeededError) -> dict[str,
 
 
 def has_gaps(options: dict[str, Any]) -> bool:
-    return any(... in value.values() for value in options.values() if isinstance(value, dict))
+    return any(... in (v.values() if isinstance(v, dict) else [v]) for v in options.values())
 
 
 def _attempt(path: str, found: Inspection) -> tuple[Graph | None, OptionsNeededError | None]:
     """The graph as far as it could be prepared, and what stopped that."""
     options = dict(found.options)
     try:
-        source = read_source(path, options.pop("tags", None))
+        source = read_source(path, options.pop("tags", None), options.pop("checkpoint", None))
     except OptionsNeededError as error:
         return None, error
     found.format, found.signatures = source.format, list(source.signatures)
@@ -84,10 +96,20 @@ def _attempt(path: str, found: Inspection) -> tuple[Graph | None, OptionsNeededE
         except OptionsNeededError as error:
             return source.graph, error
     found.changes = list(map(asdict, prepared.ledger.changes))
+    found.constants = prepared.constants
     return prepared.graph, None
 
 
 def _describe(graph: Graph, found: Inspection, is_prepared: bool) -> None:
+    if not is_prepared:
+        graph = Graph(
+            {n.name: n for n in graph.upstream(graph.inputs + graph.outputs)},
+            graph.inputs,
+            graph.outputs,
+            graph.labels,
+        )
+        fed = (Ref(n) for n, node in graph.nodes.items() if node.op == "Placeholder")
+        graph.inputs = list(dict.fromkeys([*graph.inputs, *fed]))
     ends = [*graph.inputs, *graph.outputs]
     tensors = [
         {"name": graph.label(ref), "dtype": graph.dtype(ref), "shape": shape}
@@ -100,11 +122,18 @@ def _describe(graph: Graph, found: Inspection, is_prepared: bool) -> None:
         found.unsupported = [
             {"name": n, "op": op, "reason": why} for n, op, why in unsupported_nodes(graph)
         ]
+    if is_prepared and not found.unsupported:
+        try:
+            found.changes += map(asdict, convert_graph(graph)[1].changes)
+        except ImportFaultError:
+            raise
+        except GraphImportError as error:
+            found.problems.append(str(error))
 
 
 def _lstms(graph: Graph, outer: dict[Ref, Node]) -> Iterator[tuple[str, dict[str, Any]]]:
     def source(ref: Ref) -> Node:
-        ref = graph.origin(ref, CARRIERS)
+        ref = graph.origin(ref, (*CARRIERS, "ReadVariableOp"))
         return outer.get(ref, graph.nodes[ref.node])
 
     for node in graph.nodes.values():
@@ -112,8 +141,9 @@ def _lstms(graph: Graph, outer: dict[Ref, Node]) -> Iterator[tuple[str, dict[str
             yield from _lstms(function, {inner: source(ref) for inner, ref in given.items()})
         if node.op in LSTM_OPS:
             kernel, attrs = source(node.inputs[-5]), node.attrs
-            value = kernel.attrs["value"] if kernel.op == "Const" else 0
-            units = np.size(value, 1) // 4 if np.ndim(value) == 2 else None
+            value = kernel.attrs.get("value")
+            shape = (kernel.attrs.get("shape") if value is None else value.shape) or ()
+            units = (shape[1] or 0) // 4 or None if len(shape) == 2 else None
             yield (
                 kernel.name if node.op == "LSTMBlockCell" else node.name,
                 {

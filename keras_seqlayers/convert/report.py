@@ -1,8 +1,20 @@
 """What an import did, for its user."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from keras_seqlayers.convert.free_sizes import Sizing
 
 _NODES_SHOWN = 4
+_CHARACTERS_SHOWN = 200
+
+
+def constant_line(name: str, array: np.ndarray) -> str:
+    if array.dtype != object and array.size > _NODES_SHOWN:
+        return f"{name}  {array.dtype} {array.shape}"
+    text = repr(array.tolist()) if array.dtype == object else str(array)
+    return f"{name}  {text[:_CHARACTERS_SHOWN]}{'...' * (len(text) > _CHARACTERS_SHOWN)}"
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,8 @@ class ImportReport:
     rows_first: bool  # axis 0 of every input and output is the batch
     rows_independent: bool  # and a batch may be cut anywhere without changing a row's result
     changes: tuple[Change, ...] = ()
+    constants: dict[str, np.ndarray] = field(default_factory=dict, compare=False)
+    sizing: Sizing = field(default_factory=Sizing, repr=False, compare=False)  # for the check
 
     def __str__(self) -> str:
         lines = []
@@ -70,6 +84,7 @@ class ImportReport:
             ("Outputs", self.outputs),
             ("LSTMs", self.lstms),
             ("Changes from the file", self.changes),
+            ("Constants", [constant_line(*each) for each in self.constants.items()]),
         ):
             if items:
                 lines += [f"{title}:", *(f"  {item}" for item in items)]

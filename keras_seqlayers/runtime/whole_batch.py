@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import tree
 
+from keras_seqlayers.runtime.imported_model import ImportedModel
 from keras_seqlayers.saved_format import register
 
 _DEFAULT_BATCH_SIZE = 32  # Keras's
@@ -12,7 +13,7 @@ _ON_BATCH = {"fit": "train_on_batch", "evaluate": "test_on_batch", "predict": "p
 
 
 @register
-class WholeBatchModel(keras.Model):
+class WholeBatchModel(ImportedModel):
     """A functional model whose `predict` runs all the arrays that it is given at once.
 
     `predict`, `evaluate` and `fit` cut arrays along axis 0. That silently changes the result if

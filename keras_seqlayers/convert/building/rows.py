@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Set
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from keras_seqlayers.convert.symbolic import sizes
-from keras_seqlayers.convert.symbolic.axes import Fate, named
+from keras_seqlayers.convert.symbolic.axes import Fate, Place, named, reshaped
 from keras_seqlayers.convert.symbolic.constants import sizes_in
 from keras_seqlayers.convert.symbolic.equalities import equal_symbols
 from keras_seqlayers.convert.symbolic.patterns import restates_size
@@ -13,14 +12,6 @@ from keras_seqlayers.convert.symbolic.recurrence import scan_parts
 from keras_seqlayers.convert.symbolic.rules import RULES, is_along_axis
 from keras_seqlayers.convert.symbolic.sizes import Atom, Dim
 from keras_seqlayers.convert.symbolic.values import Value, walk
-
-
-class Place(NamedTuple):
-    """The rows lie along `axis`, whose size is `outer * rows * inner`."""
-
-    axis: int
-    outer: Dim = 1
-    inner: Dim = 1
 
 
 @dataclass(frozen=True)
@@ -152,16 +143,7 @@ class _Tracker:
         if restates_size(value):
             return place
         old, new = ([self.canonical(size) for size in v.shape] for v in (value.args[0], value))
-        before = place.outer * sizes.product(old[: place.axis])
-        after = place.inner * sizes.product(old[place.axis + 1 :])
-        options = []
-        for axis in range(len(new)):
-            outer = sizes.quotient(before, sizes.product(new[:axis]))
-            inner = sizes.quotient(after, sizes.product(new[axis + 1 :]))
-            if outer is not None and inner is not None:
-                options.append(Place(axis, outer, inner))
-        # Several fit only a batch of one row, which is best placed on an axis of its own.
-        return min(options, key=lambda option: option[1:] != (1, 1), default=Fate.LOST)
+        return reshaped(old, new, place)
 
     def likeness(self, size: Dim) -> int:
         """2 if loops only run an axis's rows side by side, 1 if some also run along it, else 0."""

@@ -62,6 +62,8 @@ class Graph:
     addresses: dict[str, Ref] = field(default_factory=dict)
     # Placeholders that an old file describes in the same way whether they are scalars or not.
     maybe_scalars: list[str] = field(default_factory=list)
+    # The shapes that the user gave. Where one has None, its input still has the file's size.
+    asked_shapes: dict[Ref, tuple[int | None, ...]] = field(default_factory=dict)
 
     def label(self, ref: Ref) -> str:
         """The name under which users know a tensor."""
@@ -165,6 +167,12 @@ class Graph:
         """Drops the nodes that no output needs. Inputs stay."""
         needed = {node.name for node in self.upstream(self.inputs + self.outputs, controls=True)}
         self.nodes = {name: node for name, node in self.nodes.items() if name in needed}
+
+    def with_input_shapes(self, shapes: Iterable[Shape]) -> "Graph":
+        """A graph that shares this one's other nodes."""
+        pairs = zip(self.inputs, shapes, strict=True)
+        inputs = {ref.node: placeholder_node(ref.node, self.dtype(ref), s) for ref, s in pairs}
+        return replace(self, nodes=self.nodes | inputs)
 
     def copy(self) -> "Graph":
         """A graph that can be rewritten without changing this one. Arrays are shared."""

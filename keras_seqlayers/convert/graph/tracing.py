@@ -94,6 +94,11 @@ def from_data(graph: Graph) -> set[str]:
     return downstream(graph.consumers(), inputs, SHAPE_OPS)
 
 
+def is_scalar(placeholder: Node) -> bool:
+    shape = placeholder.attrs["shape"]
+    return shape == () or (shape is None and placeholder.dtypes == ["bool"])
+
+
 def is_write(node: Node) -> bool:
     """Whether a node changes the variable that is its first input."""
     return bool(_WRITE_OPS.match(node.op) and node.inputs)

@@ -16,6 +16,7 @@ from keras_seqlayers.convert.lowering.ops.table import DTYPES, require
 from keras_seqlayers.convert.lowering.precision import Precision
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.constants import constant, weight
+from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import Value, give_name, walk
 
 LOOPS, CONDS = ("While", "StatelessWhile"), ("If", "StatelessIf")
@@ -38,11 +39,21 @@ class Problem(NamedTuple):
     reason: str
 
 
+class Demand(NamedTuple):
+    """Two sizes that a node needs to be equal, whichever branches run."""
+
+    node: str
+    left: Dim
+    right: Dim
+    is_strict: bool  # a broadcast would also take a size of 1
+
+
 class Lowered(NamedTuple):
     inputs: list[Value]
     outputs: list[Value]
     problems: list[Problem]
     rounded: list[str]  # the nodes whose float64 arithmetic is done in single precision
+    demands: list[Demand]
 
 
 @dataclass
@@ -77,12 +88,15 @@ def lower(graph: Graph) -> Lowered:
             interpreter.note(ref.node, graph.nodes[ref.node].op, "its output lies inside a cond")
     interpreter.check_portable([y for y in outputs if isinstance(y, Value)], graph)
     rounded = [] if interpreter.problems else interpreter.check_precision(outputs, graph)
-    return Lowered(inputs, outputs, list(interpreter.problems.values()), rounded)
+    demands = {demand[1:]: demand for demand in reversed(interpreter.demands)}.values()
+    problems = list(interpreter.problems.values())
+    return Lowered(inputs, outputs, problems, rounded, list(demands)[::-1])
 
 
 class _Interpreter:
     def __init__(self) -> None:
         self.problems: dict[str, Problem] = {}
+        self.demands: list[Demand] = []
         self.depth = 0
         self.tensors: dict[Ref, Any] = {}  # those of the graph itself, not of its functions
 
@@ -160,7 +174,12 @@ class _Interpreter:
             _check(node)
             if any(x is _FAILED for x in inputs):
                 return self.check_functions(node, name)
-            results = self.translate(frame, node, inputs, name)
+            earlier = len(self.demands)
+            with sizes.requirements() as required:
+                results = self.translate(frame, node, inputs, name)
+            self.demands += [Demand(name, *each) for each in required]
+            if frame.branches[Ref(node.name)] or node.op in (*CONDS, "Merge"):
+                del self.demands[earlier:]
             require(
                 max(frame.used[node.name], default=-1) < len(results),
                 f"its outputs from number {len(results)} on cannot be imported",

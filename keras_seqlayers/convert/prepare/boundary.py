@@ -20,7 +20,7 @@ from keras_seqlayers.convert.graph.nodes import (
 )
 from keras_seqlayers.convert.graph.shapes import infer_shapes, recorded_shape
 from keras_seqlayers.convert.graph.tensors import numpy_dtype
-from keras_seqlayers.convert.graph.tracing import FEED_OPS, VARIABLE_OPS, Constants
+from keras_seqlayers.convert.graph.tracing import FEED_OPS, VARIABLE_OPS
 from keras_seqlayers.convert.readers.variables import StoredVariables
 
 _MOST_SHOWN = 8  # elements of a constant, in the report
@@ -57,15 +57,6 @@ def has_default(graph: Graph, ref: Ref) -> bool:
     return node.op == "PlaceholderWithDefault" and not node.attrs["shape"]
 
 
-def flags_on_by_default(graph: Graph) -> list[Ref]:
-    return [
-        Ref(name)
-        for name, node in graph.nodes.items()
-        if has_default(graph, Ref(name)) and node.dtypes == ["bool"]
-        if Constants(graph).scalar(node.inputs[0])
-    ]
-
-
 def as_shape(graph: Graph, ref: Ref, sizes: Any) -> Shape:
     """Checks a shape that the user gives for an input."""
     if sizes is None:
@@ -81,14 +72,20 @@ def as_shape(graph: Graph, ref: Ref, sizes: Any) -> Shape:
 
 
 def set_constants(
-    graph: Graph, values: Mapping[Ref, Any], stored: StoredVariables, ledger: Ledger
+    graph: Graph,
+    values: Mapping[Ref, Any],
+    stored: StoredVariables,
+    ledger: Ledger,
+    is_chosen: bool = False,
 ) -> list[Ref]:
     """Returns the new constants. A weight that is given another value stays a weight."""
     arrays = {ref: _cast(graph, ref, value) for ref, value in values.items()}
     for ref, array in arrays.items():
         shown = array if array.size <= _MOST_SHOWN else "the values given"
         edit = Give(graph.in_file(ref), array)
-        ledger.note("constant", f"Fixed at {shown!s}", [graph.label(ref)], edit)
+        why = ", the value that turns off what only training does" * is_chosen
+        kind = "setting" if is_chosen else "constant"
+        ledger.note(kind, f"Fixed at {shown!s}{why}", [graph.label(ref)], edit)
     nodes = {ref: const_node(ref.node, array) for ref, array in arrays.items()}
     for ref, node in nodes.items():
         old = graph.nodes[ref.node]
@@ -97,22 +94,31 @@ def set_constants(
 
 
 def cut(graph: Graph, shapes: Mapping[Ref, Shape]) -> list[Ref]:
-    """Makes placeholders of tensors, inferring each shape that is not given, and returns them."""
-    unknown = [ref for ref, shape in shapes.items() if shape is None]
-    known = dict(shapes) | dict(zip(unknown, infer_shapes(graph, unknown), strict=True))
-    return _replace(
-        graph,
-        {ref: placeholder_node(ref.node, _value_dtype(graph, ref), known[ref]) for ref in shapes},
-    )
+    """Makes placeholders of tensors, with the file's sizes where none are given. Returns them."""
+    nodes = {
+        ref: placeholder_node(ref.node, _value_dtype(graph, ref), _completed(shapes[ref], found))
+        for ref, found in zip(shapes, infer_shapes(graph, list(shapes)), strict=True)
+    }
+    inputs = _replace(graph, nodes)
+    asked = zip(inputs, shapes.values(), strict=True)
+    graph.asked_shapes = {ref: s for ref, s in asked if s is not None}
+    return inputs
+
+
+def _completed(given: Shape, found: Shape) -> Shape:
+    if given is None or found is None or len(given) != len(found):
+        return found if given is None else given
+    return tuple(theirs if own is None else own for own, theirs in zip(given, found, strict=True))
 
 
 def cut_at_feeds(graph: Graph) -> None:
     """What iterators and queues deliver becomes an input; a default stays a default."""
-    feeds = [node for node in graph.nodes.values() if node.op.startswith(FEED_OPS)]
-    refs = [Ref(node.name, port) for node in feeds for port in range(len(node.dtypes))]
+    nodes = [node for node in graph.nodes.values() if node.op.startswith(FEED_OPS)]
+    refs = [Ref(node.name, port) for node in nodes for port in range(len(node.dtypes))]
     refs = [ref for ref in refs if graph.dtype(ref) != "variant"]
     gates = [_gate(graph, graph.nodes[ref.node]) for ref in refs]
-    inputs = cut(graph, {ref: recorded_shape(graph, ref) for ref in refs})
+    feeds = {r: placeholder_node(r.node, graph.dtype(r), recorded_shape(graph, r)) for r in refs}
+    inputs = _replace(graph, feeds)
     _keep_in_branches(graph, {ref: gate for ref, gate in zip(inputs, gates, strict=True) if gate})
     for name, node in graph.nodes.items():
         if node.op == "PlaceholderWithDefault":

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,8 +10,6 @@ from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, Shape, const_n
 from keras_seqlayers.convert.graph.shapes import infer_shapes
 from keras_seqlayers.convert.graph.tensors import numpy_dtype
 from keras_seqlayers.convert.graph.tracing import (
-    ADD_OPS,
-    CARRIERS,
     DIVIDE_OPS,
     FLAG_OPS,
     SELECT_OPS,
@@ -20,26 +17,10 @@ from keras_seqlayers.convert.graph.tracing import (
     both_ways,
     is_flag,
 )
+from keras_seqlayers.convert.prepare.random_masks import MOST_RATES, UNIFORM_OPS, Mask, drawn_mask
 
-_UNIFORM_OPS = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
-_MOST_RATES = 64  # in one placeholder
 _OFF = "Dropout with a rate of {rate:.3g} is off, except in training"
 _IDLE = "Draws no random numbers for a mask that keeps everything"
-
-
-class _Mask(NamedTuple):
-    keep: float
-    noise: Node
-    threshold: Ref  # what the noise is compared with: the keep probability or the rate
-    is_rate: bool
-    keeps_high: bool  # whether it is the high draws that keep an element
-
-    def keep_under(self, constants: Constants) -> float:
-        value = constants.scalar(self.threshold)
-        return math.nan if value is None else 1 - value if self.is_rate else value
-
-    def keeping_draw(self) -> float:
-        return 1 - self.keep / 2 if self.keeps_high else self.keep / 2
 
 
 def fold_dropout(graph: Graph, settings: Sequence[Ref], ledger: Ledger) -> dict[Ref, np.ndarray]:
@@ -82,10 +63,10 @@ def fold_dropout(graph: Graph, settings: Sequence[Ref], ledger: Ledger) -> dict[
 
 
 def _draws(graph: Graph) -> bool:
-    return any(node.op in _UNIFORM_OPS for node in graph.nodes.values())
+    return any(node.op in UNIFORM_OPS for node in graph.nodes.values())
 
 
-def _fold(constants: Constants) -> dict[str, _Mask]:
+def _fold(constants: Constants) -> dict[str, Mask]:
     """Rewrites one scope. Returns the mask of each new `Dropout`."""
     graph = constants.graph
     nodes = graph.upstream(graph.outputs, controls=True) if _draws(graph) else []
@@ -101,10 +82,10 @@ def _fold(constants: Constants) -> dict[str, _Mask]:
     return {node.name: masks[node.name] for node in left if node.name in masks}
 
 
-def _off_value(graph: Graph, setting: Ref, masks: list[list[_Mask]]) -> np.ndarray | None:
+def _off_value(graph: Graph, setting: Ref, masks: list[list[Mask]]) -> np.ndarray | None:
     """Ones or zeros, whichever makes some of each scope's masks keep more, and none less."""
     given = graph.nodes[setting.node].attrs["value"] if setting.node in graph.nodes else None
-    if given is None or "float" not in graph.dtype(setting) or given.size > _MOST_RATES:
+    if given is None or "float" not in graph.dtype(setting) or given.size > MOST_RATES:
         return None
     for value in np.ones_like(given), np.zeros_like(given):
         scopes = zip(Constants(graph, {setting: value}).scopes(), masks, strict=True)
@@ -114,23 +95,7 @@ def _off_value(graph: Graph, setting: Ref, masks: list[list[_Mask]]) -> np.ndarr
     return None
 
 
-def value_without_dropout(graph: Graph, placeholder: Ref) -> Any:
-    """1 for a keep probability, 0 for a rate, a list for a vector of them, or else `None`."""
-    shape = graph.nodes[placeholder.node].attrs["shape"] or ()
-    if "float" not in graph.dtype(placeholder) or not all(shape) or sum(shape) > _MOST_RATES:
-        return None
-
-    def masks_off(given: dict[Ref, Any]) -> int:
-        scopes = Constants(graph, given).scopes()
-        masks = (_mask(c, Ref(name)) for c in scopes for name in c.graph.nodes)
-        return sum(mask is not None and mask.keep == 1 for mask in masks)
-
-    baseline = masks_off({})
-    values = (np.full(shape, value).tolist() for value in (1.0, 0.0))
-    return next((value for value in values if masks_off({placeholder: value}) > baseline), None)
-
-
-def _match(constants: Constants, node: Node) -> tuple[Ref, _Mask] | None:
+def _match(constants: Constants, node: Node) -> tuple[Ref, Mask] | None:
     """The tensor that `node` is the dropout of, whichever way its three factors are grouped."""
     graph = constants.graph
     if (masked := _masked(constants, node)) is not None:
@@ -152,7 +117,7 @@ def _match(constants: Constants, node: Node) -> tuple[Ref, _Mask] | None:
     return None
 
 
-def _masked(constants: Constants, node: Node) -> tuple[Ref, _Mask] | None:
+def _masked(constants: Constants, node: Node) -> tuple[Ref, Mask] | None:
     if node.op == "Mul":
         pairs = both_ways(node)
     elif node.op in SELECT_OPS and _is_zero(constants, node.inputs[2]):
@@ -176,31 +141,10 @@ def _unscaled(constants: Constants, node: Node, keep: float) -> Ref | None:
     return None
 
 
-def _mask(constants: Constants, ref: Ref) -> _Mask | None:
+def _mask(constants: Constants, ref: Ref) -> Mask | None:
     """A tensor that is 1 with a fixed probability, and otherwise 0."""
-    node = constants.graph.producer(ref, (*CARRIERS, "Cast"))
-    if node.op == "Floor" and (total := constants.graph.producer(node.inputs[0])).op in ADD_OPS:
-        pairs, is_rate = both_ways(total), False
-    elif node.op in ("Less", "LessEqual", "Greater", "GreaterEqual"):
-        pairs, is_rate = both_ways(node)[:1], node.op.startswith("Greater")
-    else:
-        return None
-    for random, threshold in pairs:
-        noise = _unit_noise(constants, random)
-        if noise and (value := constants.scalar(threshold)) is not None:
-            keep = 1 - value if is_rate else value
-            mask = _Mask(keep, noise, threshold, is_rate, not node.op.startswith("Less"))
-            return mask if 0 < keep <= 1 else None
-    return None
-
-
-def _unit_noise(constants: Constants, ref: Ref) -> Node | None:
-    """The op that draws `ref` from [0, 1). `tf.random.uniform` adds "times 1, plus 0"."""
-    node = constants.graph.producer(ref, CARRIERS)
-    for ops, neutral in ((ADD_OPS, 0), (("Mul",), 1)):
-        if node.op in ops and constants.scalar(node.inputs[1]) == neutral:
-            node = constants.graph.producer(node.inputs[0])
-    return node if node.op in _UNIFORM_OPS else None
+    mask = drawn_mask(constants, ref)
+    return mask if mask and 0 < mask.keep <= 1 else None
 
 
 def _is_zero(constants: Constants, ref: Ref) -> bool:

@@ -30,10 +30,16 @@ def load_graph(
     ).graph
 
 
-def load_prepared(source: Any, tags: Any = None, **options: Any) -> "Prepared":
+def load_prepared(
+    source: Any, tags: Any = None, checkpoint: Any = None, **options: Any
+) -> "Prepared":
     # These import TensorFlow, which a program that only loads saved models need not have.
     from keras_seqlayers.convert.prepare.pipeline import Options, prepare
     from keras_seqlayers.convert.readers.source import read_source
 
-    with naming(source), reporting_faults("reading the file"), read_source(source, tags) as opened:
+    with (
+        naming(source),
+        reporting_faults("reading the file"),
+        read_source(source, tags, checkpoint) as opened,
+    ):
         return prepare(opened, Options(**options))

@@ -1,8 +1,10 @@
 """The order of the passes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.graph.ledger import Ledger
@@ -15,12 +17,15 @@ from keras_seqlayers.convert.prepare import (
     dropout,
     effects,
     functions,
+    loose,
     outputs,
     partitions,
     quantised,
     ranks,
     refusals,
+    settings,
     statistics,
+    unportable,
     variables,
 )
 from keras_seqlayers.convert.readers.source import Source, choose_signature
@@ -43,30 +48,61 @@ class Prepared:
 
     graph: Graph
     ledger: Ledger
+    constants: dict[str, np.ndarray]  # that the file holds beside the network
 
 
 def prepare(source: Source, options: Options) -> Prepared:
     """Rewrites `source.graph` into one that only predicts."""
-    graph, ledger = source.graph, Ledger(source.graph)
+    ledger = Ledger(source.graph)
+    try:
+        return _prepare(source, options, ledger)
+    except unportable.CutNeededError as error:
+        cut = _with_cut(source.graph, options, error)
+        source.graph, earlier = ledger.file.copy(), ledger
+        ledger = Ledger(source.graph)
+        for change in earlier.changes:
+            if change.kind == "outputs" and not error.new_ends:
+                ledger.note(change.kind, change.description, change.nodes)
+        ledger.note("cut", "Ends here, and leaves out what only TensorFlow can run", error.new_ends)
+    return _prepare(source, cut, ledger)
+
+
+def _with_cut(graph: Graph, options: Options, error: unportable.CutNeededError) -> Options:
+    """Raises the error where the cut would overrule the user, or drop a layer."""
+    inputs, outputs = error.options["inputs"], error.options["outputs"]
+    has_new_inputs = not set(inputs) <= set(map(graph.label, graph.inputs))
+    if (options.inputs is not None and has_new_inputs) or (options.outputs and error.new_ends):
+        raise error
+    if not error.keeps_weights:
+        raise error
+    return replace(options, inputs=options.inputs or inputs, outputs=options.outputs or outputs)
+
+
+def _prepare(source: Source, options: Options, ledger: Ledger) -> Prepared:
+    graph = source.graph
     functions.inline_calls(graph)
     quantised.dequantise_weights(graph)
     variables.mark_frozen_variables(graph)
     stored = StoredVariables(source)
     ledger.variables = stored.values
     defaults = [Ref(name) for name in graph.nodes if boundary.has_default(graph, Ref(name))]
-    flags = boundary.flags_on_by_default(graph)
     listed, given = _set_boundary(source, options, stored, ledger)
+    constants = loose.find_loose(graph, stored)
+    free = [ref for ref in defaults if ref not in given]
+    proved = settings.inference_values(graph, free, listed or [], stored, _resolve_flags)
+    given += boundary.set_constants(graph, proved, stored, ledger, True)
+    graph.inputs = [ref for ref in graph.inputs if ref not in proved]
 
     variables.freeze_unwritten(graph, stored)
     functions.lower_flag_conds(graph)
     side_effects = effects.find_effects(graph)
     controls.drop_checks(graph)
     momenta = batch_norm.find_momenta(graph)
-    settings = [*given, *defaults, *variables.frozen_scalars(graph)]
+    rates = [*given, *defaults, *variables.frozen_scalars(graph)]
     # Before conds, to see dropout in a branch that is off; after, for a rate that a cond picks.
-    off_values = dropout.fold_dropout(graph, settings, ledger)
+    off_values = dropout.fold_dropout(graph, rates, ledger)
     conds.resolve_conds(graph, off_values)
-    off_values |= dropout.fold_dropout(graph, settings, ledger)
+    off_values |= dropout.fold_dropout(graph, rates, ledger)
 
     declared = graph.inputs
     try:
@@ -74,7 +110,7 @@ def prepare(source: Source, options: Options) -> Prepared:
         graph.inputs = []
         variables.expose_state(graph, stored, ledger)
     except GraphImportError:
-        _refuse_scalars(graph)  # the trouble may lie in a branch that a training flag turns off
+        refusals.refuse_scalars(graph)  # the trouble may lie in a branch that a flag turns off
         raise
     effects.list_left_out(graph, side_effects, ledger)
     state, graph.inputs = graph.inputs, listed or []
@@ -86,17 +122,16 @@ def prepare(source: Source, options: Options) -> Prepared:
     )
     graph.inputs = [ref for ref in in_order if ref.node in graph.nodes]
     ranks.find_scalars(graph)
-    refusals.refuse_unportable(graph)
-    _refuse_scalars(graph)
+    unportable.refuse_unportable(graph)
+    refusals.refuse_scalars(graph)
     refusals.refuse_shared_rates(graph, off_values)
-    refusals.refuse_training_mode(graph, flags)
     ranks.infer_ranks(graph)
     refusals.refuse_bad_inputs(graph, listed and listed + state)
     boundary.list_cuts(graph, ledger)
 
     partitions.join_partitions(graph)
     batch_norm.fold_batch_norms(graph, momenta)
-    return Prepared(graph, ledger)
+    return Prepared(graph, ledger, constants)
 
 
 def _set_boundary(
@@ -140,8 +175,12 @@ def _set_boundary(
     given = boundary.set_constants(graph, values, stored, ledger)
     boundary.cut_at_feeds(graph)
     if not graph.outputs:
-        graph.outputs = outputs.guess_outputs(graph, source.checkpoint is None)
+        graph.outputs = outputs.guess_outputs(
+            graph, source.checkpoint is None and not source.restore_op
+        )
         ledger.outputs = list(map(graph.in_file, graph.outputs))
+        description = "Gives these as its outputs, since the file does not name any"
+        ledger.note("outputs", description, map(graph.label, graph.outputs))
     refusals.refuse_oversized(graph, graph.outputs)
     return None if options.inputs is None else graph.inputs, given
 
@@ -161,12 +200,6 @@ def _listed_inputs(
     }
 
 
-def _refuse_scalars(graph: Graph) -> None:
-    needed = {node.name for node in graph.upstream(graph.outputs, controls=True)}
-    needed.update(ref.node for ref in graph.inputs)
-    small = [
-        Ref(name)
-        for name, node in graph.nodes.items()
-        if name in needed and node.op == "Placeholder" and len(node.attrs["shape"] or ()) < 2
-    ]
-    refusals.refuse_scalars(graph, {r: dropout.value_without_dropout(graph, r) for r in small[:64]})
+def _resolve_flags(graph: Graph) -> None:
+    functions.lower_flag_conds(graph)
+    conds.resolve_conds(graph, {})

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
-from keras_seqlayers.convert.errors import GraphImportError
+from keras_seqlayers.convert.errors import GraphImportError, WeightsNeededError
 from keras_seqlayers.convert.graph.tensors import evaluate
 from keras_seqlayers.convert.readers.locate import checkpoint_files
 from keras_seqlayers.convert.readers.messages import parse_binary, refuse_stand_ins
@@ -72,7 +72,7 @@ class Checkpoint:
         files = checkpoint_files(self.prefix)
         names = {path.name for path in files}
         if not files:
-            raise GraphImportError(
+            raise WeightsNeededError(
                 f"The weights are missing: there is no checkpoint at {self.prefix}."
             )
         for shard in filter(None, map(_SHARD.fullmatch, sorted(names))):
@@ -82,7 +82,7 @@ class Checkpoint:
             if expected - names:
                 raise GraphImportError(f"The checkpoint lacks its file {min(expected - names)}.")
         if names == {f"{self.prefix.name}.index"}:
-            raise GraphImportError(f"The checkpoint lacks its shards, {self.prefix.name}.data-*.")
+            raise WeightsNeededError(f"The checkpoint lacks its shards, {self.prefix.name}.data-*.")
         for path in files:
             if path.stat().st_size or ".data-" not in path.name:  # a shard may hold nothing
                 refuse_stand_ins(path)

@@ -30,6 +30,23 @@ def locate(path: Path) -> tuple[Path, Path | None]:
     return path, None
 
 
+def weights_at(path: Path) -> Path:
+    """The prefix of a checkpoint, given that, one of its files or its folder."""
+    if path.is_dir() and not (path / "checkpoint").is_file():
+        found = sorted(path.glob("*.index")) or sorted(path.glob("variables/*.index"))
+        if len(found) != 1:
+            raise GraphImportError(
+                f"The folder {path} holds {len(found)} checkpoints. Give the prefix of one."
+            )
+        path = found[0]
+    if path.is_dir() or (path.name == "checkpoint" and path.is_file()):
+        return _latest_prefix(path / "checkpoint" if path.is_dir() else path)
+    prefix = path.with_name(_PART_OF_CHECKPOINT.sub("", path.name.removesuffix(".meta")))
+    if not checkpoint_files(prefix):
+        raise GraphImportError(f"There is no checkpoint at {path}.")
+    return prefix
+
+
 def prefix_of(meta_file: Path) -> Path:
     """The checkpoint that belongs to a MetaGraphDef."""
     prefix, state = meta_file.with_suffix(""), meta_file.with_name("checkpoint")
@@ -49,7 +66,8 @@ def latest_beside(graph_file: Path) -> Path | None:
 def no_graph(prefix: Path) -> GraphImportError:
     return GraphImportError(
         f"A checkpoint holds only weights, and {prefix.name}.meta, which has its graph, is "
-        "missing. TensorFlow 2 writes none: export a SavedModel there instead."
+        "missing. Give the graph's file, with this as its `checkpoint` (--checkpoint). "
+        "TensorFlow 2 writes none: export a SavedModel there instead."
     )
 
 

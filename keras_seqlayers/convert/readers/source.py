@@ -14,6 +14,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from keras_seqlayers.convert.errors import GraphImportError, OptionsNeededError
 from keras_seqlayers.convert.graph.nodes import Graph
+from keras_seqlayers.convert.graph.tracing import VARIABLE_OPS
 from keras_seqlayers.convert.readers import locate, memmapped, messages
 from keras_seqlayers.convert.readers.checkpoints import Checkpoint
 from keras_seqlayers.convert.readers.protos import decode_graph
@@ -42,13 +43,18 @@ class Source:
             self.checkpoint.close()
 
 
-def read_source(source: Any, tags: str | Iterable[str] | None = None) -> Source:
+def read_source(
+    source: Any, tags: str | Iterable[str] | None = None, checkpoint: Any = None
+) -> Source:
     """Reads a path, or a `GraphDef`, without running anything in it."""
+    if not isinstance(checkpoint, str | os.PathLike | None):
+        raise GraphImportError(f"`checkpoint` must be a path. Received: {checkpoint!r}")
+    weights = None if checkpoint is None else locate.weights_at(Path(checkpoint))
     if isinstance(source, GraphDef):
-        found = Source("GraphDef", decode_graph(source))
+        found = _from_graph("GraphDef", decode_graph(source), weights)
     elif isinstance(source, str | os.PathLike):
         try:
-            found = _read_path(Path(source), tags)
+            found = _read_path(Path(source), tags, weights)
         except OSError as error:
             raise GraphImportError(f"Cannot be read: {error}") from None
     else:
@@ -59,6 +65,8 @@ def read_source(source: Any, tags: str | Iterable[str] | None = None) -> Source:
         raise GraphImportError(f"Only a SavedModel has `tags`, and this is a {found.format}.")
     if not found.graph.nodes:
         raise GraphImportError("The graph has no nodes.")
+    if weights and not any(node.op in VARIABLE_OPS for node in found.graph.nodes.values()):
+        raise GraphImportError("The graph has no variables, so `checkpoint` would change nothing.")
     return found
 
 
@@ -81,7 +89,7 @@ def choose_signature(source: Source, name: str | None, needed: bool) -> tuple[di
     return source.signatures.get(name, ({}, {}))
 
 
-def _read_path(path: Path, tags: str | Iterable[str] | None) -> Source:
+def _read_path(path: Path, tags: str | Iterable[str] | None, weights: Path | None) -> Source:
     file, prefix = locate.locate(path)
     if regions := memmapped.find_regions(file):
         return Source("memory-mapped graph", memmapped.read_package(file, regions))
@@ -90,18 +98,26 @@ def _read_path(path: Path, tags: str | Iterable[str] | None) -> Source:
     if isinstance(message, SavedModel):
         meta = _tagged(message, tags)
         version = 2 if meta.HasField("object_graph_def") else 1
-        prefix = file.parent / "variables" / "variables"
+        prefix = weights or file.parent / "variables" / "variables"
         return _from_meta_graph(f"TensorFlow {version} SavedModel", meta, prefix)
     if isinstance(message, MetaGraphDef):
-        return _from_meta_graph("checkpoint", message, prefix or locate.prefix_of(file))
-    graph = decode_graph(message)
-    # Training also writes its graph bare, as graph.pbtxt, with a saver that has standard names.
-    savers = [name for name in graph.nodes if name.endswith("/restore_all")]
-    if savers and (prefix := prefix or locate.latest_beside(file)):
-        return Source("checkpoint", graph, checkpoint=Checkpoint(prefix), restore_op=savers[-1])
+        return _from_meta_graph("checkpoint", message, weights or prefix or locate.prefix_of(file))
+    found = _from_graph("frozen graph", decode_graph(message), weights)
+    if weights:
+        return found
+    if found.restore_op and (prefix := prefix or locate.latest_beside(file)):
+        return _from_graph("checkpoint", found.graph, prefix)
     if prefix:
         raise locate.no_graph(prefix)
-    return Source("frozen graph", graph)
+    return found
+
+
+def _from_graph(format: str, graph: Graph, weights: Path | None) -> Source:
+    # Training also writes its graph bare, as graph.pbtxt, with a saver that has standard names.
+    savers = ["", *(name for name in graph.nodes if name.endswith("/restore_all"))]
+    if weights:
+        return Source("checkpoint", graph, checkpoint=Checkpoint(weights), restore_op=savers[-1])
+    return Source("graph without weights" if savers[-1] else format, graph, restore_op=savers[-1])
 
 
 def _tagged(saved_model: Any, tags: str | Iterable[str] | None) -> Any:

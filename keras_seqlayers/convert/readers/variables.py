@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from keras_seqlayers.convert.errors import GraphImportError
+from keras_seqlayers.convert.errors import GraphImportError, WeightsNeededError
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, const_node, shape_fits
 from keras_seqlayers.convert.readers.source import Source
 
@@ -37,9 +37,8 @@ class StoredVariables:
 
     def as_const(self, variable: Node) -> Node:
         if self.source.checkpoint is None:
-            raise GraphImportError(
-                f"{variable.name!r} is a variable, and a {self.source.format} holds no value for "
-                "it. Give the checkpoint's .meta file or the SavedModel instead."
+            raise WeightsNeededError(
+                f"{variable.name!r} is a variable, and a {self.source.format} holds no value for it."
             )
         key, part = self._entry(variable.name)
         value, attrs = self.source.checkpoint.read(key, part), variable.attrs

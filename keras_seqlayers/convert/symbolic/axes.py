@@ -3,8 +3,12 @@
 Each function takes the result, the argument's index and the axis.
 """
 
+from collections.abc import Sequence
 from enum import Enum
+from typing import NamedTuple
 
+from keras_seqlayers.convert.symbolic import sizes
+from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import Value
 
 
@@ -14,6 +18,28 @@ class Fate(Enum):
     MIXED = "they keep their axis, but affect each other"
     POOLED = "they are combined into something that belongs to none of them"
     LOST = "they can no longer be told apart"
+
+
+class Place(NamedTuple):
+    """Rows or steps lie along `axis`, whose size is `outer * their number * inner`."""
+
+    axis: int
+    outer: Dim = 1
+    inner: Dim = 1
+
+
+def reshaped(old: Sequence[Dim], new: Sequence[Dim], place: Place) -> Place | Fate:
+    """Where a reshape between these shapes takes a place."""
+    before = place.outer * sizes.product(old[: place.axis])
+    after = place.inner * sizes.product(old[place.axis + 1 :])
+    options = []
+    for axis in range(len(new)):
+        outer = sizes.quotient(before, sizes.product(new[:axis]))
+        inner = sizes.quotient(after, sizes.product(new[axis + 1 :]))
+        if outer is not None and inner is not None:
+            options.append(Place(axis, outer, inner))
+    # Several fit only a batch of one row, which is best placed on an axis of its own.
+    return min(options, key=lambda option: option[1:] != (1, 1), default=Fate.LOST)
 
 
 def named(value: Value) -> tuple[int, ...]:

@@ -116,7 +116,7 @@ register("depthwise_conv", Rule(shapes.depthwise, partial(axes.batch_only, 1)))
 register("max_pool average_pool", Rule(shapes.pool, partial(axes.batch_only, 1)))
 
 register("arange", Rule(shapes.arange))
-# What a reshape does to an axis is a matter of sizes, which `building/rows.py` works out.
+# What a reshape does to an axis is a matter of sizes, which `axes.reshaped` works out.
 register("reshape", Rule(shapes.reshape, copies=_FIRST))
 # An axis that happens to have one slice is dropped, so each slice depends on there being others.
 register("squeeze", Rule(shapes.unchanged, axes.mixed, copies=_FIRST))

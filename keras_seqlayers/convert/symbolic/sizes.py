@@ -6,11 +6,13 @@ equal", which is what a fold needs to know before it may replace one thing by an
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import math
 import operator
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -232,15 +234,31 @@ def broadcast(left: Dim, right: Dim) -> Dim:
         if second in (1, first) or (atom and atom.kind == "broadcast" and second in atom.operands):
             return first
     if isinstance(left, int) or isinstance(right, int):
-        return same(left, right)
+        return same(left, right, is_strict=False)
     left, right = sorted((left, right), key=repr)
     return _atom(
         "broadcast", left, right, (min(least(left, f), least(right, f)) for f in (False, True))
     )
 
 
-def same(left: Dim, right: Dim) -> Dim:
-    """The better known of two sizes that an op requires to be equal."""
+_required: ContextVar[list[tuple[Dim, Dim, bool]] | None] = ContextVar("required", default=None)
+
+
+@contextlib.contextmanager
+def requirements() -> Iterator[list[tuple[Dim, Dim, bool]]]:
+    """Collects the arguments of `same`, where they are not provably equal."""
+    found: list[tuple[Dim, Dim, bool]] = []
+    token = _required.set(found)
+    try:
+        yield found
+    finally:
+        _required.reset(token)
+
+
+def same(left: Dim, right: Dim, is_strict: bool = True) -> Dim:
+    """The better known of two sizes that an op requires to be equal or, if not strictly, 1."""
+    if left != right and (found := _required.get()) is not None:
+        found.append((left, right, is_strict))
     if isinstance(left, int) and isinstance(right, int) and left != right:
         raise RefusedError(f"sizes {left} and {right} do not match")
     return right if isinstance(right, int) or is_measured(left) else left

@@ -33,7 +33,8 @@ def verify_import(
         tolerance: A value may differ by this times `abs(value) + min(1, largest value)`.
             Integers must be equal.
         batch_first: As given to `import_tf_graph`.
-        **options: `inputs`, `outputs`, `constants`, `tags` and `signature`, as given there too.
+        **options: `inputs`, `outputs`, `constants`, `tags`, `signature` and `checkpoint`, as
+            given there too.
 
     Returns:
         The largest absolute difference in each output, by tensor name.

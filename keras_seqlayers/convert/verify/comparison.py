@@ -1,13 +1,13 @@
 """Compares a model with what TensorFlow makes of the file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_seqlayers.convert.errors import GraphImportError, reporting_faults
-from keras_seqlayers.convert.graph.nodes import Graph
+from keras_seqlayers.convert.graph.nodes import Graph, shape_fits
 from keras_seqlayers.convert.importer import convert_graph
 from keras_seqlayers.convert.prepare.pipeline import Prepared
 from keras_seqlayers.convert.report import ImportReport
@@ -16,9 +16,14 @@ from keras_seqlayers.convert.verify.closeness import difference
 from keras_seqlayers.convert.verify.diagnosis import Diagnosis
 from keras_seqlayers.convert.verify.prediction import Arrays, predict
 from keras_seqlayers.convert.verify.reference import Reference, RejectedInputError
+from keras_seqlayers.convert.verify.resized import Expected, Piecewise, other_sizes
 
 # Unknown sizes by axis, batch first. No two are equal, so that a swap of axes cannot pass.
 _SIZES = ((3, 12, 8), (5, 7, 6))
+_AT_OTHER_SIZES = (
+    "That is at sizes that the file does not have, against its runs on the parts. Give the file's "
+    "own sizes in `inputs`, and please report it as a fault of the importer."
+)
 
 
 @reporting_faults("checking the model")
@@ -33,16 +38,20 @@ def compare(
     report = report or convert_graph(graph, batch_first=batch_first)[1]
     _check_ends(model, graph, report)
     errors = dict.fromkeys(map(graph.label, graph.outputs), 0.0)
-    for arrays, expected in _cases(graph, reference, report, data):
+    for arrays, expected in _cases(graph, Piecewise(reference, report.sizing), report, data):
         results = zip(graph.outputs, predict(model, report, arrays), expected, strict=True)
         failed = []
         for ref, found, wanted in results:
+            if wanted is None:
+                continue
             error, is_close = difference(found, wanted, tolerance)
             errors[graph.label(ref)] = max(errors[graph.label(ref)], error)
             failed += [] if is_close else [(ref, error)]
         if failed:
             listed = ", ".join(f"{error:.3g} in {name!r}" for name, error in errors.items())
-            cause = Diagnosis(prepared, arrays, tolerance, batch_first).explain(*failed[0])
+            cause = _AT_OTHER_SIZES
+            if all(map(shape_fits, (array.shape for array in arrays), report.sizing.shapes)):
+                cause = Diagnosis(prepared, arrays, tolerance, batch_first).explain(*failed[0])
             raise GraphImportError(f"The model differs from TensorFlow, by up to {listed}. {cause}")
     return errors
 
@@ -58,17 +67,12 @@ def _check_ends(model: keras.Model, graph: Graph, report: ImportReport) -> None:
 
 
 def _cases(
-    graph: Graph, reference: Reference, report: ImportReport, data: Any
-) -> Iterator[tuple[Arrays, Arrays]]:
+    graph: Graph, reference: Piecewise, report: ImportReport, data: Any
+) -> Iterator[tuple[Arrays, Expected]]:
     """Inputs, each time with what TensorFlow makes of them."""
-    if data is not None:
-        attempts = [iter([samples.given_inputs(graph, data)])]
-    else:
-        time_major = [tensor.transposed for tensor in report.inputs]
-        attempts = [samples.guess_inputs(graph, sizes, time_major) for sizes in _SIZES]
     problems: list[str] = []
-    found = 0
-    for candidates in attempts:
+
+    def accepted(candidates: Iterable[Arrays]) -> tuple[Arrays, Expected] | None:
         for arrays in candidates:
             try:
                 expected = reference.run(arrays)
@@ -76,16 +80,31 @@ def _cases(
                 problems.append(str(error))
                 continue
             # Agreeing on NaN, or on nothing at all, would prove nothing.
-            if all(value.size and not np.isnan(value).any() for value in expected):
-                found += 1
-                yield arrays, expected
-                break
+            if all(y is None or (y.size and not np.isnan(y).any()) for y in expected):
+                return arrays, expected
             problems.append("an output is empty or holds NaN")
-        if not found:
-            which = "the given data"
-            if data is None:
-                which = (
-                    "every generated input, so pass real ones as `data` (--data) or, if it cannot "
-                    "run this file at all, skip the check (--no-verify). It says"
-                )
-            raise GraphImportError(f"TensorFlow itself fails on {which}: {problems[0]}")
+        return None
+
+    if data is not None:
+        shapes = [tuple(t.shape[a] for a in np.argsort(t.permutation)) for t in report.inputs]
+        if not (case := accepted([samples.given_inputs(graph.with_input_shapes(shapes), data)])):
+            raise GraphImportError(f"TensorFlow itself fails on the given data: {problems[0]}")
+        if any(y is None for y in case[1]):
+            raise GraphImportError(
+                "The file cannot give every result at the data's length. Pass data of the file's "
+                f"own length: its inputs are {report.sizing.shapes}."
+            )
+        yield case
+        return
+    graph = graph.with_input_shapes(report.sizing.shapes)
+    time_major = [tensor.transposed for tensor in report.inputs]
+    first, second = (samples.guess_inputs(graph, sizes, time_major) for sizes in _SIZES)
+    if not (case := accepted(first)):
+        raise GraphImportError(
+            "TensorFlow itself fails on every generated input, so pass real ones as `data` "
+            "(--data) or, if it cannot run this file at all, skip the check (--no-verify). It "
+            f"says: {problems[0]}"
+        )
+    yield case
+    resized = other_sizes(report.sizing, case[0], samples.length_inputs(graph))
+    yield from filter(None, map(accepted, (second, resized)))

@@ -38,6 +38,7 @@ class Reference:
             )
         carried = [] if tensors else [edit for edit in ledger.edits if isinstance(edit, Carry)]
         self._state = [file.variables[edit.variable][2] for edit in carried if edit.is_new_output]
+        self.output_count = len(self._outputs) + len(self._state)
         own = [ref for variable, nodes in file.variables.items() for ref in (variable, *nodes)]
         # A write within a cond runs as a part of that.
         self._writes = [ref for ref in file.writes if ref.node in file.graph.nodes]

@@ -71,6 +71,12 @@ def guess_inputs(
             yield [_draw(rng, *case, is_positive) for case in cases]
 
 
+def length_inputs(graph: Graph) -> list[int]:
+    """The positions of the inputs that count steps."""
+    consumers = graph.consumers()
+    return [i for i, ref in enumerate(graph.inputs) if _describe(graph, consumers, ref).is_length]
+
+
 def given_inputs(graph: Graph, data: Mapping[str, Any] | Sequence[Any]) -> list[np.ndarray]:
     """The user's arrays, by tensor name or in order, checked and in the inputs' dtypes."""
     labels = [graph.label(ref) for ref in graph.inputs]

@@ -30,8 +30,9 @@ pytestmark = pytest.mark.one_backend
 NO_REWRITES = {
     *("batch_norm.find_momenta", "effects.find_effects", "outputs.guess_outputs"),
     *("variables.frozen_scalars", "variables.mark_frozen_variables", "boundary.as_shape"),
-    *("boundary.find_tensors", "boundary.flags_on_by_default", "boundary.has_default"),
-    *("boundary.list_cuts", "dropout.value_without_dropout", "ranks.find_scalars"),
+    *("boundary.find_tensors", "boundary.has_default"),
+    *("boundary.list_cuts", "loose.find_loose", "ranks.find_scalars"),
+    *("settings.inference_values", "unportable.refuse_unportable"),
 }
 BREAKS = {}
 

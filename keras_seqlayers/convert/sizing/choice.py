@@ -1,0 +1,162 @@
+"""Decides which sizes a model takes: those that `inputs` asks for, and by default any batch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from keras_seqlayers.convert.building.rows import find_rows
+from keras_seqlayers.convert.errors import GraphImportError, RefusedError
+from keras_seqlayers.convert.folds.order import BEFORE_LAYOUT, run_folds
+from keras_seqlayers.convert.free_sizes import Sizing
+from keras_seqlayers.convert.graph.nodes import Graph
+from keras_seqlayers.convert.graph.tracing import downstream, from_data
+from keras_seqlayers.convert.lowering.interpreter import Lowered, lower
+from keras_seqlayers.convert.report import Change
+from keras_seqlayers.convert.sizing import demands, pieces
+from keras_seqlayers.convert.sizing.places import FixedSizeError
+from keras_seqlayers.convert.sizing.rows import free_rows
+from keras_seqlayers.convert.sizing.steps import FreeSteps
+from keras_seqlayers.convert.symbolic import sizes
+from keras_seqlayers.convert.symbolic.sizes import Atom
+from keras_seqlayers.convert.symbolic.values import Value
+
+InputAxis = tuple[int, int]  # an input's position, and one of its axes
+
+
+@dataclass
+class Sized:
+    """A graph as values, with its LSTMs found and its sizes settled."""
+
+    inputs: list[Value]
+    outputs: list[Value]
+    rounded: list[str]
+    sizing: Sizing
+    changes: list[Change] = field(default_factory=list)
+
+    def note(self, description: str, inputs: list[Value]) -> None:
+        self.changes.append(Change("size", description, tuple(x["name"] for x in inputs)))
+
+
+def settle_sizes(graph: Graph, lowered: Lowered) -> Sized:
+    """`lowered` is the graph at the sizes that its inputs have, with no problems."""
+    asked = [
+        (index, axis)
+        for index, ref in enumerate(graph.inputs)
+        for axis, size in enumerate(graph.asked_shapes.get(ref, ()))
+        if size is None
+    ]
+    lowered, fixers = _at_built_in_sizes(graph, lowered, asked)
+    sized = _folded(lowered)
+    fixed = {(i, a): n for i, a in asked if isinstance(n := sized.inputs[i].shape[a], int)}
+    try:
+        _free(graph, sized, fixed)
+    except RefusedError as error:
+        if opened := _already_open(graph, fixed):
+            return opened
+        listed = ", ".join(f"axis {a} of {sized.inputs[i]['name']!r}" for i, a in fixed)
+        raise GraphImportError(
+            f"`inputs` has None for {listed}, but the file fixes a size there: {error}. Give the "
+            f"file's size, as in {', '.join(map(str, dict.fromkeys(sized.sizing.shapes)))}."
+        ) from None
+    for (index, axis), node in fixers.items():
+        if isinstance(size := (x := sized.inputs[index]).shape[axis], int):
+            sized.note(f"Takes only the size {size} on axis {axis}, which {node!r} fixes", [x])
+    return sized
+
+
+def _folded(lowered: Lowered) -> Sized:
+    shapes = [sizes.known(x.shape) for x in lowered.inputs]
+    outputs = run_folds(BEFORE_LAYOUT, lowered.outputs)
+    return Sized(lowered.inputs, outputs, lowered.rounded, Sizing(shapes))
+
+
+def _symbol(graph: Graph, index: int, axis: int) -> Atom:
+    (symbol,) = sizes.leaves(sizes.symbol(graph.label(graph.inputs[index]), axis))
+    return symbol
+
+
+def _with_sizes(graph: Graph, given: Mapping[InputAxis, int | None]) -> Graph:
+    shapes = [list(graph.nodes[ref.node].attrs["shape"]) for ref in graph.inputs]
+    for (index, axis), size in given.items():
+        shapes[index][axis] = size
+    return graph.with_input_shapes(map(tuple, shapes))
+
+
+def _at_built_in_sizes(
+    graph: Graph, lowered: Lowered, asked: list[InputAxis]
+) -> tuple[Lowered, dict[InputAxis, str]]:
+    """The graph at the sizes that its ops demand, and the node that demands each."""
+    # The width of the features is left as the file has it, since nobody means to vary that.
+    symbols = {
+        _symbol(graph, index, axis): (index, axis)
+        for index, x in enumerate(lowered.inputs)
+        for axis in range(x.rank - (x.is_float and x.rank > 1))
+    }
+    solved = demands.solve(lowered.demands, {_symbol(graph, *each) for each in asked})
+    found = {symbols[symbol]: each for symbol, each in solved.items() if symbol in symbols}
+    again = lower(_with_sizes(graph, {a: n for a, (n, _) in found.items()})) if found else lowered
+    return (lowered, {}) if again.problems else (again, {a: node for a, (_, node) in found.items()})
+
+
+def _already_open(graph: Graph, fixed: dict[InputAxis, int]) -> Sized | None:
+    """The graph itself, if only its placeholders have the sizes and its ops take any."""
+    lowered = lower(_with_sizes(graph, dict.fromkeys(fixed)))
+    at_file = {_symbol(graph, *each): size for each, size in fixed.items()}
+    if lowered.problems or not demands.hold_beyond(lowered.demands, at_file):
+        return None
+    sized = _folded(lowered)
+    for (index, axis), size in fixed.items():
+        sized.note(_any_size(axis, size), [sized.inputs[index]])
+    return sized
+
+
+def _any_size(axis: int, size: int) -> str:
+    return f"Takes any size on the graph's axis {axis}, where the file has {size}"
+
+
+def _free(graph: Graph, sized: Sized, fixed: dict[InputAxis, int]) -> None:
+    found = find_rows(sized.inputs, sized.outputs).inputs
+    batch = {(index, axis) for index, axis in enumerate(found) if axis is not None}
+    is_asked = not batch.isdisjoint(fixed)
+    given = [graph.asked_shapes.get(graph.inputs[i], {a: None})[a] for i, a in batch]
+    counts = {sized.inputs[index].shape[axis] for index, axis in batch}
+    if is_asked or (not any(given) and all(isinstance(count, int) for count in counts)):
+        try:
+            _free_rows(sized, dict(sorted(batch)), is_asked)
+        except RefusedError as error:
+            if is_asked:
+                raise
+            sized.note(f"Keeps the file's number of rows, since {error}", sized.inputs)
+    if steps := {each: size for each, size in fixed.items() if each not in batch}:
+        _free_steps(graph, sized, steps)
+
+
+def _free_rows(sized: Sized, axes: dict[int, int], is_asked: bool) -> None:
+    size = sized.inputs[0].shape[axes[0]] if 0 in axes else 0
+    for index, x in enumerate(sized.inputs):
+        if index not in axes or x.shape[axes[index]] != size or not size:
+            raise FixedSizeError(x, "has another number of them")
+    inputs, outputs = free_rows(sized.inputs, sized.outputs, list(axes.values()))
+    rows = pieces.located(size, inputs, outputs) if isinstance(size, int) else None
+    # By default `predict` must be able to join the results of its batches.
+    if not rows or not (is_asked or all(axis.inner is None for axis in rows.outputs.values())):
+        raise RefusedError("an output holds them out of order")
+    sized.inputs, sized.outputs = [x.value for x in inputs], [y.value for y in outputs]
+    sized.sizing = replace(sized.sizing, rows=rows)
+    sized.note(f"Takes any number of rows, where the file has {size}", sized.inputs)
+
+
+def _free_steps(graph: Graph, sized: Sized, fixed: dict[InputAxis, int]) -> None:
+    seeds: dict[Value, dict[int, sizes.Dim]] = {}
+    for (index, axis), size in fixed.items():
+        x = sized.inputs[index]
+        if size < 2:
+            raise FixedSizeError(x, "has one step only, which does not show how steps follow")
+        seeds.setdefault(x, {})[axis] = sizes.symbol(x["name"], axis)
+        sized.note(_any_size(axis, size), [x])
+    shapes = [name for name, node in graph.nodes.items() if node.op in ("Shape", "ShapeN", "Size")]
+    from_shapes = downstream(graph.consumers(), shapes) - from_data(graph)
+    sweep = FreeSteps(seeds, sized.outputs, from_shapes)
+    freed = [each.value for each in sweep.run([*sized.inputs, *sized.outputs])]
+    steps = pieces.along_steps(sweep, sized.inputs, sized.outputs)
+    sized.inputs, sized.outputs = freed[: len(sized.inputs)], freed[len(sized.inputs) :]
+    sized.sizing = replace(sized.sizing, steps=steps)

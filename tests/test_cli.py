@@ -89,7 +89,7 @@ class TestCommand:
         found = json.loads(run("inspect", "--json", "--", "-it's $(a) model")[1])
         assert [lstm["units"] for lstm in found["lstms"]] == lstms
         assert found["problems"] == found["unsupported"] == []
-        assert len(found["notes"]) == 1  # each needs one option, and says why
+        assert found["notes"] == []  # none needs an option
         assert run(*shlex.split(found["command"])[1:])[0] == 0
         arrays, expected = tf1_case(name)
         (path,) = tmp_path.glob("*.keras")
@@ -117,6 +117,26 @@ class TestCommand:
         assert "Digamma" in out.partition("Unsupported:")[2]
         assert "\\x1b[2J" in out
         assert "\x1b" not in out
+        assert "Convert with" not in out
+
+    def test_inspect_describes_a_graph_that_has_no_weights(self, run):
+        shutil.copy(TF1 / "training" / "model-7.meta", "m.meta")
+        found = json.loads(run("inspect", "m.meta", "--json")[1])
+        whole = json.loads(run("inspect", TF1 / "training", "--json")[1])
+        assert [found[key] for key in ("inputs", "outputs", "lstms")] == [
+            whole[key] for key in ("inputs", "outputs", "lstms")
+        ]
+        assert "--checkpoint PATH" in found["command"]
+        assert run("convert", "m.meta", "m.keras", "--checkpoint", TF1 / "training")[0] == 0
+
+    def test_inspect_shows_constants_as_text(self, run, tmp_path):
+        with session() as opened:
+            tf.tanh(features()), tf.constant(["é\x1b[2J"], name="alphabet")
+            (tmp_path / "m.pb").write_bytes(opened.graph_def.SerializeToString())
+        assert "Constants:\n  alphabet  ['é\\x1b[2J']\n" in run("inspect", "m.pb")[1]
+        assert json.loads(run("inspect", "m.pb", "--json")[1])["constants"] == {
+            "alphabet": ["é\x1b[2J"]
+        }
 
     def test_values_that_only_the_user_knows(self, run, tmp_path):
         with session() as opened:
@@ -150,7 +170,8 @@ class TestCommand:
             (["convert", ADDER, "out.keras", "--data", "absent.npz"], "absent.npz"),
             (["convert", ADDER, "out.keras", "--data", ADDER], "Not an .npz file"),
             (["convert", ADDER, "out.keras", "--tolerance", "nan"], "`tolerance` must be"),
-            (["convert", TF1 / "training", "out.keras"], "--constants is_training:0=false"),
+            (["convert", ADDER, "out.keras", "--checkpoint", TF1 / "training"], "no variables"),
+            (["convert", ADDER, "out.keras", "--checkpoint", "absent"], "no checkpoint at absent"),
         ],
     )
     def test_user_errors(self, run, tmp_path, words, cause):

@@ -34,7 +34,7 @@ class WeightsNeededError(OptionsNeededError):
     """The graph has variables, and their values are not beside it."""
 
     def __init__(self, cause: str) -> None:
-        remedy = "If they are kept elsewhere, pass their path as `checkpoint`."
+        remedy = "If the weights are kept elsewhere, pass their path as `checkpoint`."
         super().__init__(cause, remedy, {"checkpoint": ...})
 
 

@@ -156,4 +156,4 @@ def crf_decode(scores, transitions, lengths):
     def one():
         return tf.cast(tf.argmax(tf.squeeze(scores, [1]), 1), tf.int32)[:, None]
 
-    return tf.cond(tf.equal(tf.shape(scores)[1], 1), one, many)
+    return many() if scores.shape[1] else tf.cond(tf.equal(tf.shape(scores)[1], 1), one, many)

@@ -72,6 +72,20 @@ def imported_whole_batch(rng):
     return graph.imported(), arrays
 
 
+def imported_constants(rng):
+    """A graph with an alphabet beside it."""
+    import tensorflow as tf
+
+    from tests.convert.oracle import Written, variable
+
+    def function(x):
+        tf.constant(["a", "é"], name="alphabet")
+        return x * variable("scale", 2)
+
+    arrays = [rng.normal(size=(3, 2)).astype("float32")]
+    return Written(function, *arrays, dynamic=1).imported(), arrays
+
+
 def converted(rng):
     """A stock model with a nested one, through `from_keras`."""
     ids, layers = keras.Input((None,), dtype="int32"), keras.layers
@@ -93,7 +107,10 @@ def residual_images(rng):
     return randomised(keras.Model([x], ksl.LastTimeStep()(y)), rng), [values.astype("float32")]
 
 
-MODELS = [tagger, gates, imported_loops, imported_whole_batch, converted, residual_images]
+MODELS = [
+    *(tagger, gates, converted, residual_images),
+    *(imported_loops, imported_whole_batch, imported_constants),
+]
 
 
 def predict(model, inputs):

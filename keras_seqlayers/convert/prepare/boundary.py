@@ -76,16 +76,18 @@ def set_constants(
     values: Mapping[Ref, Any],
     stored: StoredVariables,
     ledger: Ledger,
-    is_chosen: bool = False,
+    reason: str = "",
 ) -> list[Ref]:
-    """Returns the new constants. A weight that is given another value stays a weight."""
+    """Returns the new constants. A weight that is given another value stays a weight.
+
+    `reason` ends the report's sentence about a value that the importer chose.
+    """
     arrays = {ref: _cast(graph, ref, value) for ref, value in values.items()}
     for ref, array in arrays.items():
         shown = array if array.size <= _MOST_SHOWN else "the values given"
         edit = Give(graph.in_file(ref), array)
-        why = ", the value that turns off what only training does" * is_chosen
-        kind = "setting" if is_chosen else "constant"
-        ledger.note(kind, f"Fixed at {shown!s}{why}", [graph.label(ref)], edit)
+        kind = "setting" if reason else "constant"
+        ledger.note(kind, f"Fixed at {shown!s}{reason}", [graph.label(ref)], edit)
     nodes = {ref: const_node(ref.node, array) for ref, array in arrays.items()}
     for ref, node in nodes.items():
         old = graph.nodes[ref.node]

@@ -1,17 +1,21 @@
 """Guesses the outputs of a graph that has no signature. Names are good enough for a guess."""
 
 import re
+from collections.abc import Iterator
 
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 from keras_seqlayers.convert.graph.places import outermost
 from keras_seqlayers.convert.graph.tracing import (
+    CARRIERS,
     DECODER_OPS,
+    IF_OPS,
     LSTM_OPS,
     RECURRENT_OPS,
     SHAPE_OPS,
     VARIABLE_OPS,
     downstream,
+    is_loop_merge,
     is_write,
 )
 
@@ -23,6 +27,8 @@ _TRAINING_OPS = re.compile(
 )
 # With these a loss or a metric starts, before it meets the labels.
 _SCORING_OPS = ("ArgMax", "TopKV2", "Round", "Greater", "GreaterEqual", "Log", "Minimum")
+_GUARD_OPS = ("Switch", "Identity", "Merge", "Assert")
+_VIEWS = ("Cast", "Reshape", "Squeeze", "ExpandDims", "Identity", "Switch")
 _GRADIENTS = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/")
 _MOST_ENDS = 256
 
@@ -40,6 +46,17 @@ def _ports(node: Node) -> list[int]:
     return [6] if node.op in LSTM_OPS else [0, 1] if node.op == "TopKV2" else [0]
 
 
+def _inner_nodes(node: Node) -> Iterator[Node]:
+    for function in node.functions():
+        for scope in function.scopes():
+            yield from scope.nodes.values()
+
+
+def _asserts(node: Node) -> bool:
+    is_guard = node.op in IF_OPS and set(node.dtypes) <= {"bool"}
+    return any(each.op == "Assert" for each in (_inner_nodes(node) if is_guard else [node]))
+
+
 class _Search:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.consumers, self.outermost = graph, graph.consumers(), outermost(graph)
@@ -50,7 +67,24 @@ class _Search:
             if _GRADIENTS.search(n.name) or _TRAINING_OPS.search(n.op) or n.op in DECODER_OPS
         ]
         self.forward = graph.nodes.keys() - downstream(self.consumers, training)
+        self.forward -= self._assertions()
         self.data = {n.name for n in nodes if n.op == "Placeholder" and n.attrs["shape"] != ()}
+
+    def _assertions(self) -> set[str]:
+        """The nodes that work out whether an assertion holds, and the cond around it."""
+        graph, consumers = self.graph, self.consumers
+        asserts = [node for node in graph.nodes.values() if _asserts(node)]
+        pending = [graph.origin(node.inputs[0], CARRIERS).node for node in asserts]
+        others = {node.op for node in graph.nodes.values()}.difference(_GUARD_OPS)
+        found = downstream(consumers, [*pending, *(node.name for node in asserts)], others)
+        for name in pending:
+            for node in map(graph.producer, graph.nodes[name].inputs):
+                is_test = node.dtypes == ["bool"] or node.op in ("Max", "Min")
+                is_spent = all(user.name in found for user in consumers[node.name])
+                if is_test and is_spent and node.name not in found:
+                    found.add(node.name)
+                    pending.append(node.name)
+        return found
 
     def ends_of_frozen(self) -> list[Node]:
         """Freezing keeps only what was asked for, so every loose end is meant."""
@@ -79,13 +113,17 @@ class _Search:
         named = [node for node in ends if node.op == "Identity" and not self.consumers[node.name]]
         if any(node in named for node in loose):
             return self._one_replica(named)
+        # Tags that go on into a metric are no loose end, but nothing else gives them.
+        measured = (self._before_views(node) for node in deepest if node not in loose)
+        decoded = [node for node in measured if self._is_decoded(node)]
+        deepest = [node for node in deepest if self._before_views(node) not in decoded] or deepest
         if not loose:
             scopes = {name[:i] for name in losses for i, c in enumerate(name) if c == "/"}
             scored = [self._before_loss(node, scopes) for node in deepest]
             earlier = self.graph.upstream(ref for node in scored for ref in node.inputs)
             hidden = {node.name for node in earlier}
             loose = [node for node in scored if node.name not in hidden]
-        return self._one_replica(loose + named)
+        return self._one_replica(decoded + loose + named)
 
     def _ends(self) -> list[Node]:
         """The last forward nodes with values from a recurrence or, if there is none, the data."""
@@ -102,6 +140,21 @@ class _Search:
             if node.dtypes and node.op != "Placeholder"
             if not any(consumer.name in self.reached for consumer in self.consumers[node.name])
         ]
+
+    def _before_views(self, node: Node) -> Node:
+        """What a metric casts and flattens, perhaps within conds on its rank."""
+        node = self.graph.producer(Ref(node.name), _VIEWS)
+        if node.op != "Merge" or is_loop_merge(self.graph, node):
+            return node
+        first, *others = (self._before_views(self.graph.nodes[ref.node]) for ref in node.inputs)
+        return first if all(other is first for other in others) else node
+
+    def _is_decoded(self, node: Node) -> bool:
+        """Whether a node gives ids that a loop has chosen, as a CRF's does."""
+        earlier = self.graph.upstream([Ref(node.name)]) if "int" in node.dtypes[0] else []
+        within = [n for outer in earlier for n in _inner_nodes(outer)]
+        within += [n for n in earlier if n.name not in self.outermost]
+        return any(n.op == "ArgMax" for n in within)
 
     def _only_updates(self, node: Node) -> bool:
         """Whether a value only goes into variables, as the step of a moving average does."""

@@ -88,10 +88,12 @@ def _prepare(source: Source, options: Options, ledger: Ledger) -> Prepared:
     defaults = [Ref(name) for name in graph.nodes if boundary.has_default(graph, Ref(name))]
     listed, given = _set_boundary(source, options, stored, ledger)
     constants = loose.find_loose(graph, stored)
-    free = [ref for ref in defaults if ref not in given]
-    proved = settings.inference_values(graph, free, listed or [], stored, _resolve_flags)
-    given += boundary.set_constants(graph, proved, stored, ledger, True)
-    graph.inputs = [ref for ref in graph.inputs if ref not in proved]
+    unset = [*(Ref(name) for name, n in graph.nodes.items() if n.op == "Placeholder"), *defaults]
+    unset = [ref for ref in unset if ref not in given + (listed or [])]
+    proved = settings.inference_values(graph, unset, stored, _resolve_flags)
+    for ref, setting in proved.items():
+        given += boundary.set_constants(graph, {ref: setting.value}, stored, ledger, setting.reason)
+        graph.inputs = [other for other in graph.inputs if other != ref]
 
     variables.freeze_unwritten(graph, stored)
     functions.lower_flag_conds(graph)

@@ -4,7 +4,8 @@ Each is tried at 0 and at 1. A value is proved if it turns off some of what only
 turns none of that on.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,72 +21,83 @@ from keras_seqlayers.convert.graph.tracing import (
     Constants,
     downstream,
     from_data,
+    is_write,
 )
 from keras_seqlayers.convert.prepare.random_masks import MOST_RATES, drawn_mask
 from keras_seqlayers.convert.readers.variables import StoredVariables
 
 _NORMAL_OPS = ("RandomStandardNormal", "TruncatedNormal", "StatelessRandomNormalV2")
+_AVERAGING_OPS = (*CARRIERS, *ADD_OPS, "Sub", "Mul", "Squeeze")
 _MOST_SETTINGS = 32  # each takes two passes over the graph
 
 Sign = tuple[str, str]  # what training does, and the address of the node that does it
 
 
+class Setting(NamedTuple):
+    value: np.ndarray
+    reads_untrained: bool  # whether it picks moving statistics that were never updated
+
+    @property
+    def reason(self) -> str:
+        warning = (
+            ". The moving statistics were never updated, so the other value may predict better"
+        )
+        return ", which turns off what only training does" + warning * self.reads_untrained
+
+
 def inference_values(
-    graph: Graph,
-    defaults: Iterable[Ref],
-    listed: list[Ref],
-    stored: StoredVariables,
-    resolve: Callable[[Graph], None],
-) -> dict[Ref, np.ndarray]:
-    """The proved value of each setting that has none, or whose default is another.
+    graph: Graph, candidates: list[Ref], stored: StoredVariables, resolve: Callable[[Graph], None]
+) -> dict[Ref, Setting]:
+    """The proved value of each candidate that has none, or whose default is another.
 
     `resolve` leaves only the live side of each cond on a constant.
     """
     needed = {node.name: node for node in graph.upstream(graph.outputs, controls=True)}
-    flags = [ref for ref in defaults if ref.node in needed and graph.dtype(ref) == "bool"]
-    pending = [*(Ref(name) for name, node in needed.items() if _may_be_setting(node)), *flags]
-    pending = [ref for ref in pending if ref not in listed][:_MOST_SETTINGS]
-    values: dict[Ref, np.ndarray] = {}
+    pending = [r for r in candidates if r.node in needed and _may_be_setting(needed[r.node])]
+    pending = pending[:_MOST_SETTINGS]
+    settled: dict[Ref, Setting] = {}
 
-    def trial(given: dict[Ref, np.ndarray]) -> Graph:
-        nodes = needed | {ref.node: const_node(ref.node, value) for ref, value in given.items()}
-        tried = Graph(nodes, [], graph.outputs).copy()
-        resolve(tried)
+    def trial(ref: Ref, value: np.ndarray) -> Graph:
+        given = {other: setting.value for other, setting in settled.items()} | {ref: value}
+        nodes = needed | {r.node: const_node(r.node, array) for r, array in given.items()}
+        resolve(tried := Graph(nodes, [], graph.outputs).copy())
         return tried
 
-    def proved(ref: Ref) -> np.ndarray | None:
+    def proved(ref: Ref) -> Setting | None:
         shape = needed[ref.node].attrs.get("shape") or ()
-        both = [np.full(shape, number, numpy_dtype(graph.dtype(ref))) for number in (0, 1)]
+        values = [np.full(shape, number, numpy_dtype(graph.dtype(ref))) for number in (0, 1)]
         try:
-            graphs = [trial(values | {ref: value}) for value in both]
+            graphs = [trial(ref, value) for value in values]
         except GraphImportError:  # an output lies in one of the branches
             return None
         signs = [set(_signs_of_training(tried)) for tried in graphs]
-        for side in 0, 1:
-            if signs[side] < signs[1 - side]:
-                is_normalised = any(kind == "norm" for kind, _ in signs[1 - side] - signs[side])
-                is_unready = is_normalised and _never_updated(
-                    graphs[side], graphs[1 - side], stored
-                )
-                return None if is_unready else both[side]
+        for own, other in (0, 1), (1, 0):
+            if signs[own] < signs[other]:
+                has_norm = any(kind == "norm" for kind, _ in signs[other] - signs[own])
+                is_untrained = has_norm and _never_updated(graphs[own], graphs[other], stored)
+                return Setting(values[own], is_untrained)
         return None
 
     # One setting's value may uncover what another controls.
-    while found := {ref: value for ref in pending if (value := proved(ref)) is not None}:
-        values |= found
+    while found := {ref: setting for ref in pending if (setting := proved(ref))}:
+        settled |= found
         pending = [ref for ref in pending if ref not in found]
-    current = Constants(graph)
-    return {ref: value for ref, value in values.items() if current.scalar(ref) != value.flat[0]}
+    defaults = Constants(graph)
+    return {
+        ref: setting
+        for ref, setting in settled.items()
+        if (default := defaults.scalar(ref)) is None
+        or (default != setting.value and not setting.reads_untrained)
+    }
 
 
 def _may_be_setting(node: Node) -> bool:
-    if node.op != "Placeholder" or not any(
-        kind in node.dtypes[0] for kind in ("bool", "int", "float")
-    ):
-        return False
-    shape = node.attrs["shape"] or ()
-    is_rates = len(shape) == 1 and "float" in node.dtypes[0] and 0 < (shape[0] or 0) <= MOST_RATES
-    return not node.dtypes[0].startswith("q") and (is_rates or not shape)
+    dtype, shape = node.dtypes[0], node.attrs.get("shape") or ()
+    if node.op != "Placeholder":  # a rate's default is the one that it trains with
+        return node.op == "Const" and dtype == "bool"
+    if dtype.startswith(("float", "bfloat")) and len(shape) == 1:
+        return 0 < (shape[0] or 0) <= MOST_RATES
+    return not shape and dtype.startswith(("bool", "int", "uint8", "float", "bfloat"))
 
 
 def _live(constants: Constants) -> dict[str, Node]:
@@ -97,7 +109,7 @@ def _live(constants: Constants) -> dict[str, Node]:
             node = found[name] = graph.nodes[name]
             chosen = constants.scalar(node.inputs[0]) if node.op in SELECT_OPS else None
             inputs = node.inputs if chosen is None else [node.inputs[1 if chosen else 2]]
-            pending += (ref.node for ref in inputs)
+            pending += [*(ref.node for ref in inputs), *node.controls]
     return found
 
 
@@ -125,17 +137,25 @@ def _is_added_to_data(graph: Graph, noise: Node) -> bool:
 
 
 def _uses_batch_statistics(constants: Constants, node: Node) -> bool:
+    """Whether a node takes a batch's variance, or moves an average towards its mean."""
+    graph = constants.graph
     if node.op in FUSED_NORM_OPS:
         return node.attrs["is_training"]
-    if node.op not in ("Mean", "Sum"):
+    if is_write(node):
+        terms = [ref.node for ref in node.inputs[1:]]
+        for term in (graph.nodes[name] for name in terms):
+            terms += {r.node for r in term.inputs if term.op in _AVERAGING_OPS}.difference(terms)
+        return any(_pools_rows(constants, graph.nodes[name]) for name in terms)
+    if not _pools_rows(constants, node):
         return False
-    axes, squares = (
-        constants.value(node.inputs[1]),
-        constants.graph.producer(node.inputs[0], CARRIERS),
-    )
-    if squares.op == "Square":
-        squares = constants.graph.producer(squares.inputs[0])
-    return squares.op in ("SquaredDifference", "Sub") and axes is not None and 0 in axes
+    squares = graph.producer(node.inputs[0], CARRIERS)
+    is_deviation = squares.op == "Square" and graph.producer(squares.inputs[0]).op == "Sub"
+    return is_deviation or squares.op == "SquaredDifference"
+
+
+def _pools_rows(constants: Constants, node: Node) -> bool:
+    axes = constants.value(node.inputs[1]) if node.op in ("Mean", "Sum") else None
+    return axes is not None and 0 in axes
 
 
 def _never_updated(inference: Graph, training: Graph, stored: StoredVariables) -> bool:

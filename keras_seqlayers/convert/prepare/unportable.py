@@ -1,4 +1,4 @@
-"""Finds the cuts around what only TensorFlow can run: strings, lookups, decoders, `boolean_mask`."""
+"""Finds the cuts around what is not portable: strings, lookups, decoders and `boolean_mask`."""
 
 from keras_seqlayers.convert.errors import GraphImportError, OptionsNeededError
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
@@ -99,13 +99,20 @@ def _portable_outputs(graph: Graph, foreign: set[str]) -> list[Ref]:
         seen.add(ref)
         node = graph.nodes[ref.node]
         if _selects_by_mask(graph, node) and node.inputs[0].node not in foreign:
-            scores = graph.nodes[node.inputs[0].node]  # which `boolean_mask` flattens first
-            stack.append(scores.inputs[0] if scores.op == "Reshape" else node.inputs[0])
+            stack.append(_scores(graph, node.inputs[0]))
         elif node.name in foreign:
             stack.extend(reversed(node.inputs))
         elif ref in graph.outputs or (node.name in computed and node.op != "Const"):
             found.append(ref)
     return found
+
+
+def _scores(graph: Graph, selected: Ref) -> Ref:
+    """What `boolean_mask` selects from, before it is flattened and before its best is picked."""
+    flat = graph.nodes[selected.node]
+    whole = flat.inputs[0] if flat.op == "Reshape" else selected
+    best = graph.producer(whole, ("Identity", "Cast"))
+    return best.inputs[0] if best.op == "ArgMax" else whole
 
 
 def _portable_part(graph: Graph, foreign: set[str], outputs: list[Ref]) -> dict[str, Node]:

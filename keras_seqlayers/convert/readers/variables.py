@@ -38,7 +38,8 @@ class StoredVariables:
     def as_const(self, variable: Node) -> Node:
         if self.source.checkpoint is None:
             raise WeightsNeededError(
-                f"{variable.name!r} is a variable, and a {self.source.format} holds no value for it."
+                f"{variable.name!r} is a variable, and a {self.source.format} holds no "
+                "value for it."
             )
         key, part = self._entry(variable.name)
         value, attrs = self.source.checkpoint.read(key, part), variable.attrs

@@ -12,7 +12,7 @@ from keras_seqlayers.convert.graph.tracing import downstream, from_data
 from keras_seqlayers.convert.lowering.interpreter import Lowered, lower
 from keras_seqlayers.convert.report import Change
 from keras_seqlayers.convert.sizing import demands, pieces
-from keras_seqlayers.convert.sizing.places import FixedSizeError
+from keras_seqlayers.convert.sizing.places import FixedSizeError, HiddenSizeError
 from keras_seqlayers.convert.sizing.rows import free_rows
 from keras_seqlayers.convert.sizing.steps import FreeSteps
 from keras_seqlayers.convert.symbolic import sizes
@@ -50,7 +50,7 @@ def settle_sizes(graph: Graph, lowered: Lowered) -> Sized:
     try:
         _free(graph, sized, fixed)
     except RefusedError as error:
-        if opened := _already_open(graph, fixed):
+        if not isinstance(error, HiddenSizeError) and (opened := _already_open(graph, fixed)):
             return opened
         listed = ", ".join(f"axis {a} of {sized.inputs[i]['name']!r}" for i, a in fixed)
         raise GraphImportError(

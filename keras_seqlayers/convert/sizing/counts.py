@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from keras_seqlayers.convert.sizing.places import FixedSizeError, Freed
+from keras_seqlayers.convert.sizing.places import FixedSizeError, Freed, HiddenSizeError
 from keras_seqlayers.convert.sizing.stretch import Stretcher
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.axes import Place
@@ -76,7 +76,8 @@ class Counts:
         scales = user.op in ("multiply", "divide") or not given.is_float
         is_length = scales and any(math.isclose(number, form, rel_tol=1e-6) for form in forms)
         if is_length or given.name in self.from_shapes:
-            raise FixedSizeError(user, f"computes with {number:.6g}, which may come from that size")
+            kind = FixedSizeError if given.name in self.from_shapes else HiddenSizeError
+            raise kind(user, f"computes with {number:.6g}, which may come from that size")
         return Freed(given, {})
 
 

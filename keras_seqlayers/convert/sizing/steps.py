@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from keras_seqlayers.convert.sizing.counts import Counts, Steps
-from keras_seqlayers.convert.sizing.places import FixedSizeError, Freed, is_whole
+from keras_seqlayers.convert.sizing.places import FixedSizeError, Freed, HiddenSizeError, is_whole
 from keras_seqlayers.convert.sizing.sweep import Sweep
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.axes import Place
@@ -63,7 +63,7 @@ class FreeSteps(Sweep):
             return _slice(value, new[0], steps[0])
         is_window = value.op in _WINDOWS and all(not i and 0 < a < value.rank - 1 for i, a in axes)
         if is_window and any(value.shape[a] == 1 for _, a in axes):
-            raise FixedSizeError(value, f"has a window as long as the {steps[0]} steps")
+            raise HiddenSizeError(value, f"has a window as long as the {steps[0]} steps")
         if not (is_window or is_along_axis(value) or value.op == "pad"):
             raise FixedSizeError(value, "has no meaning at another size")
         result = build.rebuild(value, new)

@@ -110,7 +110,7 @@ def test_fixed_batch_size(rows):
         return y + normal(rows, 3)
 
     report = assert_batches_equal_tensorflow(Written(function, X[:, :rows], dynamic=0))
-    assert report.outputs[0].shape == (rows, STEPS, 3)
+    assert report.outputs[0].shape == (None if rows == 1 else rows, STEPS, 3)
 
 
 def test_words_of_characters_are_rows_of_their_sentences():

@@ -106,7 +106,7 @@ def test_scalars_without_a_value_are_named_with_what_to_pass(shape):
         tf.identity(x * v1.placeholder(tf.float32, (), "d"), "y")
         with pytest.raises(GraphImportError) as caught:
             load_graph(opened.graph_def, outputs=["y"])
-    assert "constants={'a:0': 1.0, 'b:0': 0.0, 'c:0': False, 'd:0': ...}" in str(caught.value)
+    assert "constants={'c:0': ..., 'd:0': ...}" in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -255,9 +255,7 @@ def test_features_of_any_length_are_cut_once_padded():
             tf.io.parse_example(v1.placeholder(tf.string, [None]), spec)["ids"]
         )
         tf.gather(normal(7, 2), ids, name="y")
-        with pytest.raises(GraphImportError, match="not portable") as caught:
-            load_graph(opened.graph_def, outputs=["y"])
-        graph = load_graph(opened.graph_def, **caught.value.options)
+        graph = load_graph(opened.graph_def, outputs=["y"])
     assert (ends(graph)[0], shapes(graph)) == ([ids.name], [(None, None)])
 
 
@@ -266,9 +264,7 @@ def test_parsed_examples_are_cut_with_their_shape():
         spec = {"x": tf.io.FixedLenFeature([5, 2], tf.float32)}
         x = tf.io.parse_example(v1.placeholder(tf.string, [None]), spec)["x"]
         tf.identity(x * normal(2), "y")
-        with pytest.raises(GraphImportError, match="not portable") as caught:
-            load_graph(opened.graph_def)
-        graph = load_graph(opened.graph_def, **caught.value.options)
+        graph = load_graph(opened.graph_def)
     assert (ends(graph), shapes(graph)) == ([[x.name], ["y:0"]], [(None, 5, 2)])
     np.testing.assert_allclose(predict(graph, X), X * normal(2))
 

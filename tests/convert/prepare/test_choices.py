@@ -21,6 +21,7 @@ from tests.convert.files.helpers import (
     variable,
 )
 from tests.convert.oracle import reloaded
+from tests.convert.recurrent_graphs import crf_decode
 
 pytestmark = pytest.mark.one_backend
 
@@ -45,7 +46,7 @@ def rate(x, is_training):
 
 
 def noise(x, is_training):
-    return tf.where(is_training, x + tf.random.normal(tf.shape(x)), x)
+    return tf.cond(is_training, lambda: x + tf.random.normal(tf.shape(x)), lambda: x)
 
 
 def normalised(x, is_training, moving=(0.3, 1.7)):
@@ -110,10 +111,9 @@ def test_keep_probabilities_and_rates_are_told_apart():
     [
         lambda x, flag: tf.cond(flag, lambda: x + 1, lambda: x),
         lambda x, flag: dropout(fused(x, tf.logical_not(flag)), flag),
-        lambda x, flag: normalised(x, flag, moving=(0.0, 1.0)),
         lambda x, flag: tf.cond(flag, lambda: tf.random.normal(tf.shape(x)), lambda: x),
     ],
-    ids=["no sign", "signs on both sides", "statistics never updated", "a sample"],
+    ids=["no sign", "signs on both sides", "a sample"],
 )
 def test_a_flag_that_is_not_proved_is_asked_for(tmp_path, layer):
     with session() as opened:
@@ -123,6 +123,18 @@ def test_a_flag_that_is_not_proved_is_asked_for(tmp_path, layer):
         opened.run(v1.global_variables_initializer())
         with pytest.raises(GraphImportError, match=r"constants=\{'is_training:0': \.\.\.\}"):
             import_tf_graph(save_checkpoint(opened, tmp_path), outputs=["y"])
+
+
+@pytest.mark.parametrize("has_default", [False, True])
+def test_statistics_that_were_never_updated_overrule_no_default(tmp_path, has_default):
+    with session() as opened:
+        flag = v1.placeholder_with_default(True, ()) if has_default else v1.placeholder(bool, ())
+        y = tf.identity(normalised(features(), flag, moving=(0.0, 1.0)), "y")
+        opened.run(v1.global_variables_initializer())
+        expected = opened.run(y, {"x:0": X, flag: has_default})
+        model = checked(save_checkpoint(opened, tmp_path), outputs=["y"])
+    assert_close(model.predict_on_batch(X), expected)
+    assert has_default or "never updated" in changes(model, "setting")[flag.name]
 
 
 def test_text_at_both_ends_is_cut():
@@ -156,17 +168,22 @@ def test_boolean_mask_is_left_out_unless_a_layer_follows(is_last):
             import_tf_graph(source)
 
 
-def test_outputs_are_found_past_assertions_and_metrics(tmp_path):
+@pytest.mark.parametrize("has_crf", [False, True])
+def test_outputs_are_found_past_assertions_and_metrics(tmp_path, has_crf):
     with session() as opened:
-        logits, labels = network(features())[0], v1.placeholder(tf.int64, [None, None])
-        tags = tf.argmax(logits, 2)
-        v1.metrics.mean_iou(labels, tags, 3), v1.metrics.accuracy(labels, tags)
-        cost = v1.losses.sparse_softmax_cross_entropy(labels, logits)
-        v1.train.AdamOptimizer().minimize(cost)
+        logits = tf.matmul(network(features())[0], variable("w", 3, 4), name="logits")
+        labels, lengths = v1.placeholder(tf.int32, [None, None]), v1.placeholder(tf.int32, [None])
+        tags = (
+            crf_decode(logits, variable("moves", 4, 4), lengths)
+            if has_crf
+            else tf.argmax(logits, 2)
+        )
+        v1.metrics.mean_iou(labels, tags, 4), v1.metrics.accuracy(labels, tags)
+        v1.train.AdamOptimizer().minimize(v1.losses.sparse_softmax_cross_entropy(labels, logits))
         opened.run(v1.global_variables_initializer())
         model = checked(save_checkpoint(opened, tmp_path))
-    assert {tensor.name for tensor in model.import_report.outputs} <= {tags.name, logits.name}
-    assert changes(model, "outputs").keys() == {t.name for t in model.import_report.outputs}
+    names = [tensor.name for tensor in model.import_report.outputs]
+    assert names == list(changes(model, "outputs")) == [tags.name] * has_crf + [logits.name]
 
 
 def test_loose_constants_are_saved_with_the_model():

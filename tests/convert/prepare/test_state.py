@@ -88,6 +88,7 @@ def test_reads_see_the_writes_before_them_and_counters_are_dropped(tmp_path):
     assert [(change.kind, len(change.nodes)) for change in model.import_report.changes] == [
         ("state", 1),
         ("update", 1),
+        ("size", 2),
     ]
 
 

@@ -208,8 +208,6 @@ def test_keep_probabilities_in_one_vector():
     with session() as opened:
         keep = v1.placeholder(tf.float32, [2], "keep")
         tf.identity(tf.nn.dropout(tf.nn.dropout(features(), 1 - keep[0]), 1 - keep[1]), "y")
-        with pytest.raises(GraphImportError, match=r"constants={'keep:0': \[1.0, 1.0\]}"):
-            load_graph(opened.graph_def)
         graph = checked(opened.graph_def, constants={"keep": [0.75, 0.5]})
     assert [node.attrs["rate"] for node in nodes(graph, "Dropout")] == [0.25, 0.5]
 
@@ -248,7 +246,7 @@ def test_keep_probability_that_is_also_a_flag_predicts_like_one(v2, in_loop):
     assert_close(predict(graph, X), expected)
 
 
-def test_averages_updated_behind_a_flag_ask_for_the_flag(tmp_path):
+def test_averages_updated_behind_a_flag_prove_its_value(tmp_path):
     with session() as opened:
         x, flag, mean = features(), v1.placeholder(tf.bool, [], "flag"), variable("mean", 2)
 
@@ -259,9 +257,7 @@ def test_averages_updated_behind_a_flag_ask_for_the_flag(tmp_path):
         y = tf.identity(x - tf.cond(flag, update, lambda: tf.identity(mean)), "y")
         opened.run(mean.initializer)
         prefix, expected = save_checkpoint(opened, tmp_path), opened.run(y, {x: X, flag: False})
-    with pytest.raises(GraphImportError, match=r"constants={'flag:0': False}"):
-        load_graph(prefix, outputs=["y"])
-    assert_close(predict(load_graph(prefix, outputs=["y"], constants={"flag": False}), X), expected)
+    assert_close(predict(load_graph(prefix, outputs=["y"]), X), expected)
 
 
 def test_frozen_batch_norm_whose_flag_is_on_by_default():
@@ -273,9 +269,7 @@ def test_frozen_batch_norm_whose_flag_is_on_by_default():
             lambda: v1.nn.fused_batch_norm(x[:, None], *weights[:2])[0],
             lambda: v1.nn.fused_batch_norm(x[:, None], *weights, is_training=False)[0],
         )
-        with pytest.raises(GraphImportError, match="'flag:0' is true by default") as caught:
-            load_graph(opened.graph_def)
-        graph = load_graph(opened.graph_def, **caught.value.options)
+        graph = load_graph(opened.graph_def)
         expected = opened.run(y, {x: X, flag: False})
     assert_close(predict(graph, X), expected)
 

@@ -139,7 +139,7 @@ def test_checkpoint_of_another_graph(tmp_path, name, size, cause):
 def test_graph_that_was_never_frozen(tmp_path):
     with session() as opened:
         started_network(opened)
-        assert ".meta file" in refusal(written(tmp_path, opened.graph_def))
+        assert "`checkpoint`" in refusal(written(tmp_path, opened.graph_def))
 
 
 def set_input(node, text):

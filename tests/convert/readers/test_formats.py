@@ -395,12 +395,6 @@ def test_several_signatures_and_no_default(tmp_path):
     assert_close(predict(graph, ids), module.serve(ids)["state"].numpy())
 
 
-def test_estimator_export_is_cut_as_its_error_says():
-    with pytest.raises(GraphImportError, match="not portable") as caught:
-        load_graph(TF1 / "estimator")
-    options = caught.value.options
-    assert f"inputs={options['inputs']}, outputs={options['outputs']}" in str(caught.value)
+def test_estimator_export_is_cut_behind_its_parser():
     arrays, logits = tf1_case("estimator")
-    assert_close(
-        predict(load_graph(TF1 / "estimator", **options), *arrays), [logits, logits.argmax(-1)]
-    )
+    assert_close(predict(load_graph(TF1 / "estimator"), *arrays), [logits, logits.argmax(-1)])

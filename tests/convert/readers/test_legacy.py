@@ -40,9 +40,9 @@ def test_old_graph_predicts_as_it_did(name, options):
 def test_only_true_scalars_are_asked_for_as_scalars():
     with pytest.raises(GraphImportError, match="scalar placeholder") as caught:
         load_graph(old_graph("dynamic_rnn"))
-    assert caught.value.options == {"constants": {"keep:0": 1.0, "training:0": False}}
+    assert caught.value.options == {"constants": {"training:0": ...}}
     with pytest.raises(GraphImportError, match="rank of 'lengths:0' is unknown"):
-        load_graph(old_graph("dynamic_rnn"), **caught.value.options)
+        load_graph(old_graph("dynamic_rnn"), constants={"training": False})
 
 
 def frozen_with_scalars(shape):

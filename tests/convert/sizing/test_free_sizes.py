@@ -206,19 +206,15 @@ class TestChoices:
             ),
             (lambda x: x + variable("positions", 6, FEATURES), "positions"),
             (lambda x: tf.divide(tf.reduce_sum(x, 1), 6.0, name="mean"), "mean"),
-            (lambda x: tf.gather(x, 3, axis=1, name="middle"), "middle"),
+            (lambda x: tf.gather(tf.reshape(x, [2, 6, 3]), 3, axis=1, name="middle"), "middle"),
             (lambda x: tf.reshape(x, [2, 2, 3, FEATURES], name="halves"), "halves"),
             (lambda x: tf.nn.max_pool(x[..., None], [6, 1], 1, "VALID", name="whole"), "whole"),
         ],
     )
     def test_a_size_that_cannot_be_freed_names_its_node(self, network, node):
         file = Written(network, normal(2, 6, FEATURES), dynamic=0)
-        try:
-            model = file.imported(inputs={"in0": (None, None, FEATURES)})
-        except GraphImportError as error:
-            assert f"'{node}'" in str(error)  # noqa: PT017
-        else:
-            pytest.fail(f"Imported with {model.import_report.changes}")
+        with pytest.raises(GraphImportError, match=f"fixes a size there: '{node}'"):
+            file.imported(inputs={"in0": (None, None, FEATURES)})
 
 
 @pytest.mark.one_backend

@@ -32,7 +32,10 @@ from keras_seqlayers.convert.verify.check import TOLERANCE
 from keras_seqlayers.convert.verify.comparison import compare
 
 _PROGRAM = "keras-seqlayers"
-_FILL_IN = "Fill in the capitals: a SHAPE looks like None,None,40, and a VALUE like 32 or false."
+_FILL_IN = (
+    "Fill in the capitals. A SHAPE looks like None,None,40, a VALUE like 32 or false, and a PATH "
+    "like run/model.ckpt-100."
+)
 
 
 class _CommandError(Exception):

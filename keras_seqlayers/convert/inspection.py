@@ -1,7 +1,7 @@
 """Describes a model file without converting it, and works out the arguments that it needs."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from keras_seqlayers.convert.errors import (
 )
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 from keras_seqlayers.convert.graph.shapes import infer_shapes
-from keras_seqlayers.convert.graph.tracing import CARRIERS, LSTM_OPS, arguments
+from keras_seqlayers.convert.graph.tracing import CARRIERS, LSTM_OPS, arguments, is_scalar
 from keras_seqlayers.convert.importer import convert_graph, unsupported_nodes
 from keras_seqlayers.convert.prepare.pipeline import Options, prepare
 from keras_seqlayers.convert.readers.source import read_source
@@ -102,14 +102,12 @@ def _attempt(path: str, found: Inspection) -> tuple[Graph | None, OptionsNeededE
 
 def _describe(graph: Graph, found: Inspection, is_prepared: bool) -> None:
     if not is_prepared:
-        graph = Graph(
-            {n.name: n for n in graph.upstream(graph.inputs + graph.outputs)},
-            graph.inputs,
-            graph.outputs,
-            graph.labels,
+        needed = {node.name for node in graph.upstream(graph.inputs + graph.outputs)}
+        fed = (n for n in graph.nodes.values() if n.op == "Placeholder" and n.name in needed)
+        inputs = [Ref(node.name) for node in fed if not is_scalar(node)]
+        graph = replace(
+            graph, nodes={n: v for n, v in graph.nodes.items() if n in needed}, inputs=inputs
         )
-        fed = (Ref(n) for n, node in graph.nodes.items() if node.op == "Placeholder")
-        graph.inputs = list(dict.fromkeys([*graph.inputs, *fed]))
     ends = [*graph.inputs, *graph.outputs]
     tensors = [
         {"name": graph.label(ref), "dtype": graph.dtype(ref), "shape": shape}
@@ -142,7 +140,7 @@ def _lstms(graph: Graph, outer: dict[Ref, Node]) -> Iterator[tuple[str, dict[str
         if node.op in LSTM_OPS:
             kernel, attrs = source(node.inputs[-5]), node.attrs
             value = kernel.attrs.get("value")
-            shape = (kernel.attrs.get("shape") if value is None else value.shape) or ()
+            shape = list((kernel.attrs.get("shape") if value is None else value.shape) or ())
             units = (shape[1] or 0) // 4 or None if len(shape) == 2 else None
             yield (
                 kernel.name if node.op == "LSTMBlockCell" else node.name,

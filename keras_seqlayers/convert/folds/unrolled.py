@@ -1,9 +1,10 @@
 """Chains of LSTM cells that share their weights, as one LSTM each."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 
-from keras_seqlayers.convert.symbolic import build
+from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.constants import scalar
 from keras_seqlayers.convert.symbolic.patterns import as_guard
 from keras_seqlayers.convert.symbolic.recurrence import (
@@ -172,25 +173,23 @@ def _as_sequence(steps: Sequence[Value], budget: int) -> Value | None:
     first = steps[0]
     if not budget or any((step.op, step.shape) != (first.op, first.shape) for step in steps):
         return None
-    if first.op == "take":
-        source, axis = first.args[0], first["axis"]
-        is_whole = source.shape[axis] == len(steps) and all(
-            step == build.take(source, index, axis) for index, step in enumerate(steps)
-        )
-        return build.move_axis(source, axis, 0) if is_whole else None
+    if first.op in ("take", "slice") or (first.op == "reshape" and first.args[0].op == "slice"):
+        backwards = None if (whole := _cut_into(steps)) else _cut_into(steps[::-1])
+        return build.flip(backwards, 0) if backwards else whole
     if guards := [guard for guard in map(as_guard, steps) if guard and is_zero(guard.held)]:
         wanted = [(index, guards[0].lengths) for index in range(len(steps))]
         alike = [(scalar(guard.step), guard.lengths) for guard in guards] == wanted
         fresh = alike and _as_sequence([guard.fresh for guard in guards], budget - 1)
         fits = fresh and fresh.shape[1:] == first.shape
         return zero_padding(fresh, guards[0].lengths) if fresh and fits else None
-    if not (is_pointwise(first) or first.op == "matmul") or any(
+    is_joined = first.op == "concatenate" and all(len(s.args) == len(first.args) for s in steps)
+    if not (is_pointwise(first) or first.op == "matmul" or is_joined) or any(
         {**step.params, "name": ""} != {**first.params, "name": ""} for step in steps
     ):
         return None
     args = []
     for column in zip(*(step.args for step in steps), strict=True):
-        if len(set(column)) == 1:
+        if len(set(column)) == 1 and not is_joined:
             args.append(column[0])
         elif column[0].rank == first.rank and (whole := _as_sequence(column, budget - 1)):
             args.append(whole)
@@ -199,3 +198,22 @@ def _as_sequence(steps: Sequence[Value], budget: int) -> Value | None:
     if max(arg.rank for arg in args) <= first.rank:
         return None
     return build.batched(first, *args)
+
+
+def _cut_into(steps: Sequence[Value]) -> Value | None:
+    """The time-major tensor that `unstack` or `split` has cut into these steps, in this order."""
+    cuts = [step.args[0] if step.op == "reshape" else step for step in steps]
+    if cuts[0].op not in ("take", "slice"):
+        return None
+    source, axis, count = cuts[0].args[0], cuts[0]["axis"], len(steps)
+    if cuts[0].op == "take":
+        wanted = (build.take(source, index, axis) for index in range(count))
+        is_whole = source.shape[axis] == count and all(map(operator.eq, cuts, wanted))
+        return build.move_axis(source, axis, 0) if is_whole else None
+    if not (width := sizes.quotient(source.shape[axis], count)):
+        return None
+    wanted = (build.cut(source, axis, index * width, (index + 1) * width) for index in range(count))
+    if not all(map(operator.eq, cuts, wanted)):
+        return None
+    apart = build.reshape(source, (*source.shape[:axis], count, width, *source.shape[axis + 1 :]))
+    return build.reshape(build.move_axis(apart, axis, 0), (count, *steps[0].shape))

@@ -92,7 +92,7 @@ def inference_values(
 
 
 def _may_be_setting(node: Node) -> bool:
-    dtype, shape = node.dtypes[0], node.attrs.get("shape") or ()
+    dtype, shape = node.dtypes[0], list(node.attrs.get("shape") or ())
     if node.op != "Placeholder":  # a rate's default is the one that it trains with
         return node.op == "Const" and dtype == "bool"
     if dtype.startswith(("float", "bfloat")) and len(shape) == 1:

@@ -38,8 +38,9 @@ def hold_beyond(demands: list[Demand], at_file: Mapping[Atom, int]) -> bool:
 
     def holds(demand: Demand, given: Mapping[Atom, int]) -> bool:
         gap = demand.left - demand.right
+        numbers = {symbol: given.get(symbol, _ANY_SIZE) for symbol in sizes.leaves(gap)}
         with contextlib.suppress(RefusedError):
-            return sizes.substitute(gap, dict.fromkeys(sizes.leaves(gap), _ANY_SIZE) | given) == 0
+            return sizes.substitute(gap, numbers) == 0
         return False
 
     changes = [

@@ -1,13 +1,16 @@
 """Sets the number of rows free, if no op works across them."""
 
+import numpy as np
+
 from keras_seqlayers.convert.sizing.places import FixedSizeError, Freed, resized, spread
 from keras_seqlayers.convert.sizing.stretch import sources
 from keras_seqlayers.convert.sizing.sweep import Sweep
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.axes import Place
+from keras_seqlayers.convert.symbolic.constants import constant
 from keras_seqlayers.convert.symbolic.patterns import reduced_lengths
 from keras_seqlayers.convert.symbolic.recurrence import lstm_result
-from keras_seqlayers.convert.symbolic.values import Value
+from keras_seqlayers.convert.symbolic.values import Value, walk
 
 _MIXES = "works across the rows"
 
@@ -16,10 +19,10 @@ def free_rows(
     inputs: list[Value], outputs: list[Value], axes: list[int]
 ) -> tuple[list[Freed], list[Freed]]:
     """The inputs and outputs for any number of rows, which lie along these axes of the inputs."""
-    count = sizes.symbol(inputs[0]["name"], axes[0])
+    count: sizes.Dim = sizes.symbol(inputs[0]["name"], axes[0])
     seeds = {x: {axis: count} for x, axis in zip(inputs, axes, strict=True)}
     is_single = inputs[0].shape[axes[0]] == 1
-    roots = [*inputs, *(build.rewrite(outputs, _own_length) if is_single else outputs)]
+    roots = [*inputs, *build.rewrite(outputs, lambda y: _own_length(y) or _own_step(y))]
     freed = (_OneRow if is_single else _Rows)(seeds).run(roots)
     for old, new in zip(roots, freed, strict=True):
         if len(new.places) != 1:
@@ -94,3 +97,20 @@ def _own_length(value: Value) -> Value | None:
     lengths = reduced_lengths(lstm.lengths)
     is_own = lengths and lengths.shape == lstm.x.shape[:1] == (1,)
     return lstm.but(lengths=lengths).result(index) if is_own else None
+
+
+def _own_step(value: Value) -> Value | None:
+    """`x[row, step]`, if a graph writes it as `flat[row * steps + step]`."""
+    if value.op != "take" or value["axis"] or value.args[0].op != "reshape":
+        return None
+    (flat, index), x = value.args, value.args[0].args[0]
+    rows, steps = sizes.known((*x.shape, 0, 0)[:2])
+    if not (rows and steps) or flat.shape != (rows * steps, *x.shape[2:]) or index.shape != (rows,):
+        return None
+    terms = walk([index], lambda v: {"add": v.args, "subtract": v.args[:1]}.get(v.op, ()))
+    for term in terms:
+        is_vector = term.op == "constant" and term.shape == (rows,)
+        if is_vector and np.all(np.diff(term.data) == steps):
+            (step,) = build.rewrite([index], replace={term: constant(term.data[0], term.dtype)})
+            return build.make("pick", x, build.broadcast_to(step, [rows]))
+    return None

@@ -69,7 +69,7 @@ class Stretcher:
         is_learnt = self.are_steps and value.params.get("trainable")
         if not is_learnt and np.all(data == data.take([0], axis)):
             return build.broadcast_to(build.cut(value, axis, 0, 1), shape)
-        line = with_size((1,) * value.rank, axis, -1)
+        line = [-1 if other == axis else 1 for other in range(value.rank)]
         counts_up = np.all(data == np.arange(data.shape[axis]).reshape(line))
         if not (self.are_steps and counts_up and is_whole(place)):
             raise FixedSizeError(value, f"holds its own values for each of {data.shape[axis]}")

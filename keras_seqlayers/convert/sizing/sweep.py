@@ -79,7 +79,9 @@ class Sweep:
         return arg
 
     def _op(self, value: Value, args: list[Freed]) -> Freed:
-        places, by_axis, along = {}, {}, []
+        places: dict[int, Place] = {}
+        by_axis: dict[int, Dim] = {}
+        along = []
         for index, arg in enumerate(args):
             for axis, place in arg.places.items():
                 if (target := self.target(value, index, axis)) is None:
@@ -153,7 +155,7 @@ class Sweep:
 
 def _rebuilt(value: Value, args: list[Value], by_axis: dict[int, Dim]) -> Value:
     if value.op == "broadcast_to":
-        return build.broadcast_to(*args, resized(value.shape, by_axis))
+        return build.broadcast_to(args[0], resized(value.shape, by_axis))
     if RULES[value.op].shape:
         return build.rebuild(value, args)
     return with_shape(value, args, resized(value.shape, by_axis))

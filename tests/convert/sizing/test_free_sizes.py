@@ -50,42 +50,55 @@ def streaming(x, lengths, c, h):
     return tf.nn.softmax(swap(flat_dense(y, 5))), *state
 
 
-def two_directions(x, lengths, *_):
+def two_directions(x, lengths):
     ahead, _ = fused(swap(x), weights(), lengths)
     back, _ = backwards(lambda y: fused(y, weights("back"), lengths), swap(x), lengths)
     return swap(tf.concat([ahead, back], 2))
 
 
-def looped_gru(x, lengths, *_):
+def looped_gru(x, lengths):
     state = tf.tile(variable("start", 1, UNITS), [x.shape[0], 1])
     y, state = dynamic_rnn(gru_cell("gru", FEATURES, UNITS), swap(x), state, lengths)
     return swap(y), state
 
 
-def unrolled(x, *_):
+def unrolled(x):
     steps, _ = static_rnn(
         block_cell(weights()), tf.unstack(x, axis=1), zero_state(x.shape[0], UNITS)
     )
     return dense("head", steps[-1], 2)
 
 
-def masked_mean(x, lengths, *_):
+def split_both_ways(x):
+    steps = tf.split(tf.reshape(swap(x), [-1, FEATURES]), x.shape[1])
+    start = zero_state(x.shape[0], UNITS)
+    ahead, _ = static_rnn(block_cell(weights()), steps, start)
+    back, _ = static_rnn(block_cell(weights("back")), steps[::-1], start)
+    return tf.stack([tf.concat(pair, 1) for pair in zip(ahead, back[::-1], strict=True)], 1)
+
+
+def last_real_step(x, lengths):
+    rows, steps, _ = x.shape
+    return tf.gather(tf.reshape(tf.tanh(x), [-1, FEATURES]), tf.range(rows) * steps + (lengths - 1))
+
+
+def masked_mean(x, lengths):
     mask = tf.sequence_mask(lengths, x.shape[1], tf.float32)[..., None]
     return tf.reduce_sum(x * mask, 1) / tf.reduce_sum(mask, 1)
 
 
-def attention(x, *_):
+def attention(x):
     scores = tf.nn.softmax(tf.matmul(x, dense("keys", x, FEATURES), transpose_b=True))
     return tf.matmul(scores, x)[:, x.shape[1] - 1]
 
 
-def convolution(x, *_):
+def convolution(x):
     deltas = tf.concat([tf.zeros([x.shape[0], 1, FEATURES]), x[:, 1:] - x[:, :-1]], 1)
     y = tf.nn.conv1d(deltas, variable("kernel", 3, FEATURES, FEATURES), 2, "SAME")
     return tf.reduce_max(fused(swap(y), weights(), tf.fill([y.shape[0]], y.shape[1]))[0], 0)
 
 
-def tagger(x, lengths, *_):
+def tagger(x, lengths):
     scores = dense("scores", swap(fused(swap(x), weights(), lengths)[0]), 3)
     return crf_decode(scores, variable("transitions", 3, 3), lengths)
 
@@ -96,7 +109,7 @@ def arrays(rows, steps):
 
 
 def written(network, rows, steps, **options):
-    count = 4 if network is streaming else 1 if network in (unrolled, attention, convolution) else 2
+    count = network.__code__.co_argcount
     return Written(network, *arrays(rows, steps)[:count], **{"dynamic": 0} | options)
 
 
@@ -115,8 +128,8 @@ def verify(model, file, **options):
 
 
 NETWORKS = [
-    *(streaming, two_directions, looped_gru, unrolled),
-    *(masked_mean, attention, convolution, tagger),
+    *(streaming, two_directions, looped_gru, unrolled, split_both_ways),
+    *(last_real_step, masked_mean, attention, convolution, tagger),
 ]
 
 

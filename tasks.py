@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import venv
@@ -12,6 +13,7 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts" if os.name == "nt" else "bin") / "python"
 OLDEST_KERAS = VENV / "oldest-keras"
+SECONDS_BETWEEN_REPORTS = 30
 
 
 def python(*arguments):
@@ -61,6 +63,18 @@ def test():
             suites[f"{part} on {backend}"] = variables, [*per_backend, *arguments]
     folders = ["tests/layers", "tests/lstm", "tests/padding", "tests/stored"]
     suites["Keras 3.15"] = oldest, [*per_backend, *folders]
+    run_suites(suites)
+
+
+def quick():
+    """lint, and run all but the slow tests on one backend: Torch, or KERAS_BACKEND"""
+    lint()
+    backend = {"KERAS_BACKEND": os.environ.get("KERAS_BACKEND", "torch")}
+    halves = {"the importer": "tests/convert", "the rest": "--ignore=tests/convert"}
+    run_suites({name: (backend, ["-m", "not slow", half]) for name, half in halves.items()})
+
+
+def run_suites(suites):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         passed = dict(zip(suites, pool.map(run_suite, suites.items()), strict=True))
     if failed := [name for name in suites if not passed[name]]:
@@ -73,9 +87,17 @@ def run_suite(suite):
     # Suites run side by side, where Torch's idle threads would spin against each other.
     environment = os.environ | variables | {"OMP_NUM_THREADS": "1"}
     command = [PYTHON, "-m", "pytest", "--quiet", "--disable-warnings", "--durations=5", *arguments]
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    print(f"\n== {name}\n{result.stdout}{result.stderr if result.returncode else ''}", flush=True)
-    return result.returncode == 0
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, env=environment, **pipes) as process:
+        while process.returncode is None:
+            try:
+                output, errors = process.communicate(timeout=SECONDS_BETWEEN_REPORTS)
+            except subprocess.TimeoutExpired as so_far:
+                marks = re.findall(rb"^[.sFEx]+", so_far.output or b"", re.MULTILINE)
+                print(f"  {name}: {sum(map(len, marks))} tests done", flush=True)
+    report = output + errors if process.returncode else output
+    print(f"\n== {name}\n{report.decode(errors='replace')}", flush=True)
+    return process.returncode == 0
 
 
 def lint():
@@ -95,6 +117,6 @@ def benchmark():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="TASK")
-    for task in (quickstart, test, lint, benchmark):
+    for task in (quickstart, quick, test, lint, benchmark):
         commands.add_parser(task.__name__, help=task.__doc__).set_defaults(task=task)
     parser.parse_args().task()

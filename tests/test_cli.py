@@ -39,6 +39,7 @@ def launch(*words):
     )
 
 
+@pytest.mark.slow
 def test_convert_prints_only_its_own_lines(tmp_path):
     done = launch("convert", TF1 / "partitioned_v1", tmp_path / "out.keras")
     assert done.returncode == 0, done.stderr

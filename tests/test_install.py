@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.install, pytest.mark.one_backend]
+pytestmark = [pytest.mark.install, pytest.mark.one_backend, pytest.mark.slow]
 
 ROOT = Path(__file__).parents[1]
 

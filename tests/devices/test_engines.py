@@ -29,6 +29,7 @@ def free_ports(count):
     return ports
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("engine", "workers"), ENGINES[keras.backend.backend()])
 def test_training_equals_one_device(engine, workers, tmp_path):
     ports, paths = free_ports(workers), [tmp_path / f"{rank}.npz" for rank in range(workers)]

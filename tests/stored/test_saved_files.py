@@ -57,6 +57,7 @@ def test_a_newer_format_is_refused(name, tmp_path):
 
 
 @pytest.mark.one_backend
+@pytest.mark.slow
 def test_each_backend_loads_the_others_files_without_tensorflow(tmp_path):
     def run(backend, *arguments):
         command = [sys.executable, "-m", models.__name__, *arguments]

@@ -24,7 +24,7 @@ PURE_OPS = _names("""
 
     AvgPool AvgPool3D BatchNormWithGlobalNormalization Conv2D Conv2DBackpropInput Conv3D
     DepthwiseConv2dNative FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 LRN MaxPool MaxPool3D
-    MaxPoolV2 ExtractImagePatches ResizeBilinear ResizeNearestNeighbor
+    MaxPoolV2 ExtractImagePatches ResizeBilinear ResizeNearestNeighbor AudioSpectrogram Mfcc
 
     BatchToSpaceND BroadcastArgs BroadcastTo Concat ConcatV2 DepthToSpace DynamicPartition
     DynamicStitch ExpandDims Fill Gather GatherNd GatherV2 InvertPermutation ListDiff MatrixBandPart
@@ -54,7 +54,7 @@ VARIABLE_OPS = _names("""
 
 # These often lie before a cut. TensorFlow is asked for their shapes, never to run the graph.
 SHAPE_ONLY_OPS = _names("""
-    AudioSpectrogram DecodeRaw DecodeWav Mfcc ParseExample ParseExampleV2 ParseSingleExample
+    DecodeRaw DecodeWav ParseExample ParseExampleV2 ParseSingleExample
     RandomUniform SparseToDense StatelessRandomUniform StatelessRandomUniformV2 StringSplit
     StringSplitV2 StringToHashBucket StringToHashBucketFast StringToHashBucketStrong StringToNumber
 """)

@@ -11,7 +11,7 @@ from keras_seqlayers.convert.graph.tracing import (
 )
 
 _FOREIGN_OPS = (
-    *("AudioSpectrogram", "Mfcc", "PyFunc", "PyFuncStateless", "EagerPyFunc"),
+    *("PyFunc", "PyFuncStateless", "EagerPyFunc"),
     *DECODER_OPS,
 )
 _VIEWS = ("Identity", "Squeeze", "Reshape", "Cast")

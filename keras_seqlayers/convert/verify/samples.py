@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, shape_fits
+from keras_seqlayers.convert.graph.shapes import infer_shapes
 from keras_seqlayers.convert.graph.tensors import numpy_dtype
 from keras_seqlayers.convert.graph.tracing import CARRIERS, Constants, downstream
 
@@ -42,6 +43,7 @@ def guess_inputs(
     A graph does not say which unknown sizes must agree. `sizes` gives one for each axis in
     batch-first order, and `time_major` says for each input whether that order is known to differ.
     """
+    graph = _with_enough_audio(graph, frames=sizes[1])
     consumers = graph.consumers()
     inputs = [_describe(graph, consumers, ref) for ref in graph.inputs]
     layouts = [tuple(time_major), tuple(len(spec.shape) > 2 for spec in inputs)]
@@ -101,6 +103,31 @@ def given_inputs(graph: Graph, data: Mapping[str, Any] | Sequence[Any]) -> list[
             )
         arrays.append(array.astype(dtype))
     return arrays
+
+
+def _with_enough_audio(graph: Graph, frames: int) -> Graph:
+    """With a size for each axis of samples. A few would fill no window, and so prove nothing."""
+    spectrograms = [node for node in graph.nodes.values() if node.op == "AudioSpectrogram"]
+    spans = (node.attrs["window_size"] + frames * node.attrs["stride"] for node in spectrograms)
+    if not (count := max(spans, default=0)):
+        return graph
+    shapes = [list(graph.nodes[ref.node].attrs["shape"]) for ref in graph.inputs]
+
+    def lengths(*long: tuple[int, int]) -> list[Any]:
+        """How many samples each spectrogram gets, if these axes are long and the others are 1."""
+        tried = graph.with_input_shapes(
+            tuple(count if (i, a) in long else size or 1 for a, size in enumerate(shape))
+            for i, shape in enumerate(shapes)
+        )
+        found = infer_shapes(tried, [node.inputs[0] for node in spectrograms])
+        return [shape and shape[0] for shape in found]
+
+    unknown = [(i, a) for i, shape in enumerate(shapes) for a, n in enumerate(shape) if n is None]
+    # An input may be flattened, and then its last axis is enough.
+    audio = {i: a for i, a in unknown if lengths((i, a)) != lengths()}
+    for index, axis in audio.items():
+        shapes[index][axis] = count - 1
+    return graph.with_input_shapes(map(tuple, shapes))
 
 
 def _sizes_in(graph: Graph) -> list[int]:

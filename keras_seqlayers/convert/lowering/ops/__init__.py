@@ -3,6 +3,7 @@
 from keras_seqlayers.convert.lowering.ops import (
     arithmetic,
     arrays,
+    audio,
     division,
     indexing,
     lists,
@@ -11,4 +12,14 @@ from keras_seqlayers.convert.lowering.ops import (
 )
 from keras_seqlayers.convert.lowering.ops.table import OPS
 
-__all__ = ["OPS", "arithmetic", "arrays", "division", "indexing", "lists", "networks", "recurrent"]
+__all__ = [
+    "OPS",
+    "arithmetic",
+    "arrays",
+    "audio",
+    "division",
+    "indexing",
+    "lists",
+    "networks",
+    "recurrent",
+]

@@ -364,6 +364,18 @@ case(
         )
     ),
 )
+case(
+    "AudioSpectrogram",
+    lambda x: raw.AudioSpectrogram(input=x, window_size=6, stride=4),
+    normal(21, 3),
+)
+case(
+    "Mfcc",
+    lambda x: raw.Mfcc(
+        spectrogram=x, sample_rate=8000, filterbank_channel_count=3, dct_coefficient_count=2
+    ),
+    POSITIVE,
+)
 
 
 def tensor_arrays(x):

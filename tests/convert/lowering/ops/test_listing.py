@@ -13,6 +13,7 @@ PAGE = Path(__file__).parents[4] / "docs" / "ops.md"
 FAMILIES = {
     "recurrent": "Recurrent",
     "networks": "Convolution, pooling, normalisation",
+    "audio": "Audio",
     "arithmetic": "Arithmetic, reductions, products",
     "division": "Quotients and rounding",
     "arrays": "Shapes and rearranging",

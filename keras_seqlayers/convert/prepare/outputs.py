@@ -68,7 +68,8 @@ class _Search:
         ]
         self.forward = graph.nodes.keys() - downstream(self.consumers, training)
         self.forward -= self._assertions()
-        self.data = {n.name for n in nodes if n.op == "Placeholder" and n.attrs["shape"] != ()}
+        fed = (node for node in nodes if node.op == "Placeholder")
+        self.data = {n.name for n in fed if n.attrs["shape"] != () or n.dtypes == ["string"]}
 
     def _assertions(self) -> set[str]:
         """The nodes that work out whether an assertion holds, and the cond around it."""

@@ -44,8 +44,10 @@ def refuse_scalars(graph: Graph) -> None:
     scalars = {node.name for node in needed if node.op == "Placeholder" and is_scalar(node)}
     if labels := [graph.label(Ref(name)) for name in graph.nodes if name in scalars]:
         listed = ", ".join(f"{label!r}: ..." for label in labels)
+        rates = {graph.label(graph.origin(node.inputs[1])) for node in needed if node.op == "Mfcc"}
+        kind = "sample rate" if rates.issuperset(labels) else "scalar placeholder"
         raise OptionsNeededError(
-            f"No value is given for the scalar placeholder {' or '.join(map(repr, labels))}, and "
+            f"No value is given for the {kind} {' or '.join(map(repr, labels))}, and "
             "the file does not show what it is at inference.",
             f"Pass constants={{{listed}}}.",
             {"constants": dict.fromkeys(labels, ...)},

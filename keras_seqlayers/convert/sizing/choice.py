@@ -50,12 +50,17 @@ def settle_sizes(graph: Graph, lowered: Lowered) -> Sized:
     try:
         _free(graph, sized, fixed)
     except RefusedError as error:
-        if not isinstance(error, HiddenSizeError) and (opened := _already_open(graph, fixed)):
-            return opened
+        reasons = [str(error)]
+        try:
+            if not isinstance(error, HiddenSizeError):
+                return _already_open(graph, fixed)
+        except RefusedError as other:
+            reasons += [str(other)] * (str(other).split()[0] != reasons[0].split()[0])
         listed = ", ".join(f"axis {a} of {sized.inputs[i]['name']!r}" for i, a in fixed)
         raise GraphImportError(
-            f"`inputs` has None for {listed}, but the file fixes a size there: {error}. Give the "
-            f"file's size, as in {', '.join(map(str, dict.fromkeys(sized.sizing.shapes)))}."
+            f"`inputs` has None for {listed}, but the file fixes a size there: "
+            f"{', and '.join(reasons)}. Give the file's size, as in "
+            f"{', '.join(map(str, dict.fromkeys(sized.sizing.shapes)))}."
         ) from None
     for (index, axis), node in fixers.items():
         if isinstance(size := (x := sized.inputs[index]).shape[axis], int):
@@ -97,12 +102,13 @@ def _at_built_in_sizes(
     return (lowered, {}) if again.problems else (again, {a: node for a, (_, node) in found.items()})
 
 
-def _already_open(graph: Graph, fixed: dict[InputAxis, int]) -> Sized | None:
+def _already_open(graph: Graph, fixed: dict[InputAxis, int]) -> Sized:
     """The graph itself, if only its placeholders have the sizes and its ops take any."""
     lowered = lower(_with_sizes(graph, dict.fromkeys(fixed)))
     at_file = {_symbol(graph, *each): size for each, size in fixed.items()}
-    if lowered.problems or not demands.hold_beyond(lowered.demands, at_file):
-        return None
+    nodes = [problem.node for problem in lowered.problems]
+    for node in nodes or demands.fixers(lowered.demands, lowered.outputs, at_file):
+        raise RefusedError(f"{node!r} takes no other")
     sized = _folded(lowered)
     for (index, axis), size in fixed.items():
         sized.note(_any_size(axis, size), [sized.inputs[index]])

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.convert.lowering.interpreter import Demand
 from keras_seqlayers.convert.symbolic import sizes
+from keras_seqlayers.convert.symbolic.constants import uniform
 from keras_seqlayers.convert.symbolic.sizes import Atom, Dim, Size
+from keras_seqlayers.convert.symbolic.values import Value, walk
 
 _ANY_SIZE = 5040  # which most strides divide
 
@@ -33,8 +35,8 @@ def solve(demands: list[Demand], asked: Collection[Atom]) -> dict[Atom, tuple[in
     return {symbol: (n, nodes[n]) for symbol, n in known.items() if isinstance(n, int)}
 
 
-def hold_beyond(demands: list[Demand], at_file: Mapping[Atom, int]) -> bool:
-    """Whether all that holds at the file's sizes holds with any of its numbers changed."""
+def fixers(demands: list[Demand], outputs: list[Value], at_file: Mapping[Atom, int]) -> list[str]:
+    """The nodes that are right at the file's sizes, and fail or stop short at others."""
 
     def holds(demand: Demand, given: Mapping[Atom, int]) -> bool:
         gap = demand.left - demand.right
@@ -48,9 +50,19 @@ def hold_beyond(demands: list[Demand], at_file: Mapping[Atom, int]) -> bool:
         for old in set(at_file.values())
         for other in (_ANY_SIZE, 11 * 13 * old, old + 1)
     ]
-    return all(
-        holds(demand, given) for demand in demands for given in changes if holds(demand, at_file)
-    )
+    failing = (d for d in demands if holds(d, at_file) and not all(holds(d, c) for c in changes))
+    return [*(demand.node for demand in failing), *_stopping_short(outputs, at_file)]
+
+
+def _stopping_short(outputs: list[Value], symbols: Collection[Atom]) -> Iterator[str]:
+    """The recurrences and reversals over these sizes whose number of steps is a constant."""
+    for value in walk(outputs):
+        if value.op in ("lstm", "reverse_sequence"):
+            x, lengths = value.args[0], value.args[3 if value.op == "lstm" else 1]
+            if isinstance(uniform(lengths), int) and not sizes.leaves(x.shape[1]).isdisjoint(
+                symbols
+            ):
+                yield value.name
 
 
 def _solved(demand: Demand, known: Mapping[Atom, Dim]) -> tuple[Atom, Dim] | None:

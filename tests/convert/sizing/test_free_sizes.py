@@ -21,6 +21,7 @@ from tests.convert.oracle import (
 from tests.convert.recurrent_graphs import (
     backwards,
     block_cell,
+    block_lstm,
     crf_decode,
     dense,
     dynamic_rnn,
@@ -186,6 +187,14 @@ class TestChoices:
             patch.setattr(tf, "shape", lambda x, optimize: tf.raw_ops.Shape(input=x))
             file, other = (Written(centred, normal(n, 3), dynamic=0) for n in (4, 7))
         assert_same_network(file.imported(inputs={"in0": (None, 3)}), other)
+
+    def test_a_constant_number_of_steps_does_not_pass_for_any(self):
+        def network(x):
+            centred = x - x[:, 3:4]  # a step that may be counted from either end
+            return block_lstm(swap(centred), weights(), steps=6)[6]
+
+        with pytest.raises(GraphImportError, match="'BlockLSTM' takes no other"):
+            Written(network, normal(1, 6, 3), dynamic=1).imported(inputs={"in0": (None, None, 3)})
 
     def test_sizes_that_only_the_ops_have(self):
         def network(x, rows, steps):

@@ -122,11 +122,15 @@ def _describe(graph: Graph, found: Inspection, is_prepared: bool) -> None:
         ]
     if is_prepared and not found.unsupported:
         try:
-            found.changes += map(asdict, convert_graph(graph)[1].changes)
+            _, report = convert_graph(graph, batch_first=False)
         except ImportFaultError:
             raise
         except GraphImportError as error:
             found.problems.append(str(error))
+        else:
+            found.changes += map(asdict, report.changes)
+            for tensor, built in zip(tensors, report.inputs + report.outputs, strict=True):
+                tensor["shape"] = built.shape
 
 
 def _lstms(graph: Graph, outer: dict[Ref, Node]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -55,6 +55,7 @@ VARIABLE_OPS = _names("""
 # These often lie before a cut. TensorFlow is asked for their shapes, never to run the graph.
 SHAPE_ONLY_OPS = _names("""
     DecodeRaw DecodeWav ParseExample ParseExampleV2 ParseSingleExample
+    RaggedTensorToTensor
     RandomUniform SparseToDense StatelessRandomUniform StatelessRandomUniformV2 StringSplit
     StringSplitV2 StringToHashBucket StringToHashBucketFast StringToHashBucketStrong StringToNumber
 """)

@@ -16,27 +16,33 @@ _TAKE_WEIGHTS = ("MatMul", "BatchMatMul", "Einsum", "Gather", "ResourceGather", 
 _UNNAMED = re.compile(r"(.*/)?Const(_\d+)?")
 
 
-def find_loose(graph: Graph, stored: StoredVariables) -> dict[str, np.ndarray]:
-    """Call it once the outputs are set, on the graph with all its other nodes."""
+def find_loose(graph: Graph, file: Graph, stored: StoredVariables) -> dict[str, np.ndarray]:
+    """`graph` has its outputs set, and still all its other nodes. `file` is as it was read."""
     needed = {node.name for node in graph.upstream(graph.outputs, controls=True)}
+    found = {name: value for name, value in _unread(file) if name not in needed}
     consumers = graph.consumers()
-    # Freezing keeps only what was asked for. Other graphs are littered with TensorFlow's own.
-    is_pruned = not any(node.op in ("Assert", "RestoreV2") for node in graph.nodes.values())
-    found = {}
     for name, node in graph.nodes.items():
-        source = graph.producer(Ref(name)) if node.dtypes and not consumers[name] else node
-        if name in needed:
-            continue
-        if source.op == "Const" and not consumers[name]:
-            value, label = source.attrs["value"], source.name if source.trainable else name
+        if name not in needed and _is_square(node, stored):
+            users = [user.op for user in _users(consumers, node)]
+            if not any(op.startswith(_TAKE_WEIGHTS) for op in users):
+                found[name] = (node if node.op == "Const" else stored.as_const(node)).attrs["value"]
+    return {name: _with_text(value) for name, value in found.items()}
+
+
+def _unread(file: Graph) -> Iterator[tuple[str, np.ndarray]]:
+    consumers = file.consumers()
+    # Freezing keeps only what was asked for. Other graphs are littered with TensorFlow's own.
+    is_pruned = not any(node.op in ("Assert", "RestoreV2") for node in file.nodes.values())
+    for name, node in file.nodes.items():
+        if (
+            node.dtypes
+            and not consumers[name]
+            and (source := file.producer(Ref(name))).op == "Const"
+        ):
+            value = source.attrs["value"]
             is_named = not _UNNAMED.fullmatch(name) and (is_pruned or "/" not in name)
             if _fits(value) and (is_named or _is_table(value)):
-                found[label] = value
-        elif _is_square(node, stored) and not any(
-            user.op.startswith(_TAKE_WEIGHTS) for user in _users(consumers, node)
-        ):
-            found[name] = (node if node.op == "Const" else stored.as_const(node)).attrs["value"]
-    return {name: _with_text(value) for name, value in found.items()}
+                yield source.name if name == f"{source.name}/read" else name, value
 
 
 def _with_text(array: np.ndarray) -> np.ndarray:

@@ -68,6 +68,9 @@ class _Search:
         ]
         self.forward = graph.nodes.keys() - downstream(self.consumers, training)
         self.forward -= self._assertions()
+        # A loop that takes the logarithm of a sum adds up a CRF's paths, for its loss.
+        logs = (node for node in nodes if node.op == "Log" and node.name not in self.outermost)
+        self.normalisers = {n.name for n in logs if graph.producer(n.inputs[0]).op == "Sum"}
         fed = (node for node in nodes if node.op == "Placeholder")
         self.data = {n.name for n in fed if n.attrs["shape"] != () or n.dtypes == ["string"]}
 
@@ -103,7 +106,8 @@ class _Search:
         weighted = [Ref(n) for n in self.forward if nodes[n].op.startswith(_WEIGHTED_OPS)]
         labels = self.data - {n.name for n in self.graph.upstream(weighted)} if weighted else set()
         losses = downstream(
-            self.consumers, labels | {n for n in nodes if _LOSS_OPS.search(nodes[n].op)}
+            self.consumers,
+            labels | self.normalisers | {n for n in nodes if _LOSS_OPS.search(nodes[n].op)},
         )
         self.forward -= losses
         ends = [n for n in self._ends() if n.op != "Exit" or self.consumers[n.name]][:_MOST_ENDS]
@@ -196,7 +200,9 @@ class _Search:
         return found
 
     def _starts_crf(self, node: Node) -> bool:
-        """A CRF's loss opens with a cond on the number of steps."""
+        """A CRF's loss opens with a cond on the number of steps, or else cuts off the first."""
+        if node.op == "Slice":
+            return not self.normalisers.isdisjoint(downstream(self.consumers, [node.name]))
         return node.op == "Switch" and any(
             earlier.op == "Shape" for earlier in self.graph.upstream(node.inputs[1:])
         )

@@ -9,6 +9,7 @@ import numpy as np
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.graph.ledger import Ledger
 from keras_seqlayers.convert.graph.nodes import Graph, Ref, Shape
+from keras_seqlayers.convert.graph.tracing import is_scalar
 from keras_seqlayers.convert.prepare import (
     batch_norm,
     boundary,
@@ -87,13 +88,15 @@ def _prepare(source: Source, options: Options, ledger: Ledger) -> Prepared:
     ledger.variables = stored.values
     defaults = [Ref(name) for name in graph.nodes if boundary.has_default(graph, Ref(name))]
     listed, given = _set_boundary(source, options, stored, ledger)
-    constants = loose.find_loose(graph, stored)
+    constants = loose.find_loose(graph, ledger.file, stored)
     unset = [*(Ref(name) for name, n in graph.nodes.items() if n.op == "Placeholder"), *defaults]
-    unset = [ref for ref in unset if ref not in given + (listed or [])]
+    fed = [ref for ref in listed or () if not is_scalar(graph.nodes[ref.node])]
+    unset = [ref for ref in unset if ref not in given + fed]
     proved = settings.inference_values(graph, unset, stored, _resolve_flags)
     for ref, setting in proved.items():
         given += boundary.set_constants(graph, {ref: setting.value}, stored, ledger, setting.reason)
         graph.inputs = [other for other in graph.inputs if other != ref]
+        listed = listed and graph.inputs
 
     variables.freeze_unwritten(graph, stored)
     functions.lower_flag_conds(graph)

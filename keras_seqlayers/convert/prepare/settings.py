@@ -73,9 +73,11 @@ def inference_values(
         signs = [set(_signs_of_training(tried)) for tried in graphs]
         for own, other in (0, 1), (1, 0):
             if signs[own] < signs[other]:
-                has_norm = any(kind == "norm" for kind, _ in signs[other] - signs[own])
-                is_untrained = has_norm and _never_updated(graphs[own], graphs[other], stored)
-                return Setting(values[own], is_untrained)
+                kinds = {kind for kind, _ in signs[other] - signs[own]}
+                kept = _statistics(graphs[own], graphs[other], stored) if "norm" in kinds else []
+                is_untrained = all(any(np.all(each == n) for each in kept) for n in (0, 1))
+                # With nothing in its place, a normalisation may be a choice about the features.
+                return Setting(values[own], is_untrained) if kept or kinds != {"norm"} else None
         return None
 
     # One setting's value may uncover what another controls.
@@ -158,12 +160,13 @@ def _pools_rows(constants: Constants, node: Node) -> bool:
     return axes is not None and 0 in axes
 
 
-def _never_updated(inference: Graph, training: Graph, stored: StoredVariables) -> bool:
-    """Whether a variance that only inference reads is still all ones, beside a mean of zeros."""
-    unread = _live(Constants(training))
-    levels = set()
-    for name, node in _live(Constants(inference)).items():
-        if name not in unread and (node.trainable or node.op in VARIABLE_OPS):
-            value = (stored.as_const(node) if node.op in VARIABLE_OPS else node).attrs["value"]
-            levels |= {number for number in (0, 1) if np.all(value == number)}
-    return levels == {0, 1}
+def _statistics(inference: Graph, training: Graph, stored: StoredVariables) -> list[np.ndarray]:
+    """The stored arrays that inference reads, and that training does not read or only updates."""
+    read = {node.name for node in training.upstream(training.outputs)}
+    read -= {
+        training.origin(n.inputs[0], CARRIERS).node for n in training.nodes.values() if is_write(n)
+    }
+    nodes = (node for name, node in _live(Constants(inference)).items() if name not in read)
+    constants = (stored.as_const(node) if node.op in VARIABLE_OPS else node for node in nodes)
+    arrays = (node.attrs["value"] for node in constants if node.op == "Const")
+    return [array for array in arrays if np.ndim(array) and array.dtype.kind == "f"]

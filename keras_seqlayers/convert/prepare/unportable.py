@@ -78,7 +78,7 @@ def _handles_text(graph: Graph, node: Node) -> bool:
 
 def _finishes(graph: Graph, node: Node, foreign: set[str]) -> bool:
     """Whether a node pads what was parsed, or is a lookup's `id if id != default else bucket`."""
-    if node.op == "SparseToDense":
+    if node.op in ("SparseToDense", "RaggedTensorToTensor"):
         return any(graph.origin(ref).node in foreign for ref in node.inputs)
     if node.op not in SELECT_OPS or (found := node.inputs[1]).node not in foreign:
         return False
@@ -104,7 +104,12 @@ def _portable_outputs(graph: Graph, foreign: set[str]) -> list[Ref]:
             stack.extend(reversed(node.inputs))
         elif ref in graph.outputs or (node.name in computed and node.op != "Const"):
             found.append(ref)
-    return found
+    sources = [graph.origin(ref, ("Identity", "Cast")) for ref in found if ref in graph.outputs]
+    return [
+        r
+        for r in found
+        if r in graph.outputs or graph.origin(r, ("Identity", "Cast")) not in sources
+    ]
 
 
 def _scores(graph: Graph, selected: Ref) -> Ref:

@@ -1,5 +1,6 @@
 """Decides which sizes a model takes: those that `inputs` asks for, and by default any batch."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -11,11 +12,11 @@ from keras_seqlayers.convert.graph.nodes import Graph
 from keras_seqlayers.convert.graph.tracing import downstream, from_data
 from keras_seqlayers.convert.lowering.interpreter import Lowered, lower
 from keras_seqlayers.convert.report import Change
-from keras_seqlayers.convert.sizing import demands, pieces
-from keras_seqlayers.convert.sizing.places import FixedSizeError, HiddenSizeError
-from keras_seqlayers.convert.sizing.rows import free_rows
+from keras_seqlayers.convert.sizing import built_in, demands, pieces
+from keras_seqlayers.convert.sizing.places import FixedSizeError
+from keras_seqlayers.convert.sizing.rows import free_rows, own_step
 from keras_seqlayers.convert.sizing.steps import FreeSteps
-from keras_seqlayers.convert.symbolic import sizes
+from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.sizes import Atom
 from keras_seqlayers.convert.symbolic.values import Value
 
@@ -50,16 +51,16 @@ def settle_sizes(graph: Graph, lowered: Lowered) -> Sized:
     try:
         _free(graph, sized, fixed)
     except RefusedError as error:
-        reasons = [str(error)]
+        reason = str(error)
         try:
-            if not isinstance(error, HiddenSizeError):
-                return _already_open(graph, fixed)
+            return _already_open(graph, fixed)
         except RefusedError as other:
-            reasons += [str(other)] * (str(other).split()[0] != reasons[0].split()[0])
+            if len(fixed) == 1 and str(other).split()[0] != reason.split()[0]:  # another node
+                reason += f", and {other}"
         listed = ", ".join(f"axis {a} of {sized.inputs[i]['name']!r}" for i, a in fixed)
         raise GraphImportError(
             f"`inputs` has None for {listed}, but the file fixes a size there: "
-            f"{', and '.join(reasons)}. Give the file's size, as in "
+            f"{reason}. Give the file's size, as in "
             f"{', '.join(map(str, dict.fromkeys(sized.sizing.shapes)))}."
         ) from None
     for (index, axis), node in fixers.items():
@@ -96,7 +97,9 @@ def _at_built_in_sizes(
         for index, x in enumerate(lowered.inputs)
         for axis in range(x.rank - (x.is_float and x.rank > 1))
     }
-    solved = demands.solve(lowered.demands, {_symbol(graph, *each) for each in asked})
+    found_in_ops = [*lowered.demands, *demands.from_reshapes(lowered.outputs)]
+    meant = [*asked, *((index, 0) for index in range(len(graph.inputs)))]
+    solved = demands.solve(found_in_ops, {_symbol(graph, *each) for each in meant})
     found = {symbols[symbol]: each for symbol, each in solved.items() if symbol in symbols}
     again = lower(_with_sizes(graph, {a: n for a, (n, _) in found.items()})) if found else lowered
     return (lowered, {}) if again.problems else (again, {a: node for a, (_, node) in found.items()})
@@ -106,9 +109,8 @@ def _already_open(graph: Graph, fixed: dict[InputAxis, int]) -> Sized:
     """The graph itself, if only its placeholders have the sizes and its ops take any."""
     lowered = lower(_with_sizes(graph, dict.fromkeys(fixed)))
     at_file = {_symbol(graph, *each): size for each, size in fixed.items()}
-    nodes = [problem.node for problem in lowered.problems]
-    for node in nodes or demands.fixers(lowered.demands, lowered.outputs, at_file):
-        raise RefusedError(f"{node!r} takes no other")
+    if (node := next(built_in.fixers(graph, lowered, at_file), None)) is not None:
+        raise RefusedError(f"{node!r} may be right at no other")
     sized = _folded(lowered)
     for (index, axis), size in fixed.items():
         sized.note(_any_size(axis, size), [sized.inputs[index]])
@@ -130,6 +132,8 @@ def _free(graph: Graph, sized: Sized, fixed: dict[InputAxis, int]) -> None:
             _free_rows(sized, dict(sorted(batch)), is_asked)
         except RefusedError as error:
             if is_asked:
+                with contextlib.suppress(RefusedError):  # one utterance has its steps on axis 0
+                    return _free_steps(graph, sized, fixed)
                 raise
             sized.note(f"Keeps the file's number of rows, since {error}", sized.inputs)
     if steps := {each: size for each, size in fixed.items() if each not in batch}:
@@ -161,8 +165,14 @@ def _free_steps(graph: Graph, sized: Sized, fixed: dict[InputAxis, int]) -> None
         sized.note(_any_size(axis, size), [x])
     shapes = [name for name, node in graph.nodes.items() if node.op in ("Shape", "ShapeN", "Size")]
     from_shapes = downstream(graph.consumers(), shapes) - from_data(graph)
+    sized.outputs = build.rewrite(sized.outputs, own_step)
     sweep = FreeSteps(seeds, sized.outputs, from_shapes)
     freed = [each.value for each in sweep.run([*sized.inputs, *sized.outputs])]
     steps = pieces.along_steps(sweep, sized.inputs, sized.outputs)
+    lengths = set(fixed.values())
+    for y, label in zip(freed[len(sized.inputs) :], map(graph.label, graph.outputs), strict=True):
+        if not lengths.isdisjoint(y.shape[:-1]):
+            description = "Keeps the file's length in this output, which does not follow an input's"
+            sized.changes.append(Change("size", description, (label,)))
     sized.inputs, sized.outputs = freed[: len(sized.inputs)], freed[len(sized.inputs) :]
     sized.sizing = replace(sized.sizing, steps=steps)

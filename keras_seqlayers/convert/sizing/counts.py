@@ -1,9 +1,9 @@
 """Numbers in a graph that stand for its number of steps, as in `minimum(lengths, 50)`."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
-from keras_seqlayers.convert.sizing.places import FixedSizeError, Freed, HiddenSizeError
+from keras_seqlayers.convert.sizing.places import FixedSizeError, Freed
 from keras_seqlayers.convert.sizing.stretch import Stretcher
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.axes import Place
@@ -15,6 +15,12 @@ from keras_seqlayers.convert.symbolic.values import Value, walk
 from keras_seqlayers.runtime.kernels import REDUCTIONS
 
 Steps = tuple[Dim, Dim]  # the file's number of them, and the model's
+_ON_UNIFORM: dict[str, Callable[[list[float]], float]] = {
+    "add": sum,
+    "multiply": math.prod,
+    **dict.fromkeys(["minimum", "min"], min),
+    **dict.fromkeys(["maximum", "max", "cast", "reshape"], max),
+}
 _LEAST_TELLING = 4  # a smaller number is too common to be taken for a length
 
 
@@ -64,21 +70,42 @@ class Counts:
         if as_comparison(user) and given.rank and range_size(given) == old:
             place = Place(given.shape.index(old))
             return Freed(stretch(given, place, new), {place.axis: place})
-        number = uniform(given)
-        if not isinstance(number, int | float) or not isinstance(old, int):
+        number = always(given)
+        if number is None or not isinstance(old, int):
             return Freed(given, {})
         is_bound = user.op == "minimum" or as_comparison(user)
         if is_bound and not given.is_float and number in (old, old - 1) and number > 1:
             bound = constant(new - (old - int(number)), given.dtype)
             return Freed(build.broadcast_to(bound, given.shape), {})
-        lengths = {n - less for n, _ in self.of.values() if isinstance(n, int) for less in (0, 1)}
-        forms = [form for n in lengths if n >= _LEAST_TELLING for form in (n, 1 / n)]
-        scales = user.op in ("multiply", "divide") or not given.is_float
-        is_length = scales and any(math.isclose(number, form, rel_tol=1e-6) for form in forms)
-        if is_length or given.name in self.from_shapes:
-            kind = FixedSizeError if given.name in self.from_shapes else HiddenSizeError
-            raise kind(user, f"computes with {number:.6g}, which may come from that size")
+        self.refuse_length(user, given, {n for n, _ in self.of.values() if isinstance(n, int)})
         return Freed(given, {})
+
+    def refuse_length(self, user: Value, given: Value, lengths: Collection[int]) -> None:
+        """Raises if an op computes with a constant that may be made from one of these lengths."""
+        if given in self.varying or not (number := always(given)):
+            return
+        scales = user.op in ("multiply", "divide") or not given.is_float
+        if (scales and stands_for(number, lengths)) or given.name in self.from_shapes:
+            raise FixedSizeError(user, f"computes with {number:.6g}, which may come from that size")
+
+
+def stands_for(number: float, lengths: Collection[int]) -> bool:
+    """Whether a number is one of the forms in which a length enters a mean or a variance."""
+    telling: list[float] = [
+        n for length in lengths for n in (length, length - 1) if n >= _LEAST_TELLING
+    ]
+    roots = [root for n in telling if (root := n**0.5) % 1 or root >= _LEAST_TELLING]
+    forms = [form for n in telling + roots for form in (n, 1 / n)]
+    return any(math.isclose(number, form, rel_tol=1e-6) for form in forms)
+
+
+def always(value: Value) -> float | None:
+    """The number that every element is, also where a graph computes it, as in `ones * steps`."""
+    if value.op not in _ON_UNIFORM:
+        number = uniform(value)
+        return number if isinstance(number, int | float) else None
+    numbers = [number for number in map(always, value.args) if number is not None]
+    return _ON_UNIFORM[value.op](numbers) if len(numbers) == len(value.args) else None
 
 
 def _hands_on(value: Value) -> bool:

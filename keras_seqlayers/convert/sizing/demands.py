@@ -1,6 +1,5 @@
 """Sizes that a file's inputs leave open, and that its ops fix after all."""
 
-import contextlib
 import functools
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -8,17 +7,15 @@ from collections.abc import Collection, Iterator, Mapping
 from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.convert.lowering.interpreter import Demand
 from keras_seqlayers.convert.symbolic import sizes
-from keras_seqlayers.convert.symbolic.constants import uniform
+from keras_seqlayers.convert.symbolic.rules import is_row_by_row
 from keras_seqlayers.convert.symbolic.sizes import Atom, Dim, Size
-from keras_seqlayers.convert.symbolic.values import Value, walk
-
-_ANY_SIZE = 5040  # which most strides divide
+from keras_seqlayers.convert.symbolic.values import ABSENT, Value, walk
 
 
 def solve(demands: list[Demand], asked: Collection[Atom]) -> dict[Atom, tuple[int, str]]:
     """The only size that each symbol can have, and the node that says so.
 
-    A broadcast would also take a size of 1, so it counts only for the symbols that are `asked` for.
+    One that is not strict counts only for the symbols that are `asked` for.
     """
     known: dict[Atom, Dim] = {}
     nodes: dict[Dim, str] = {}
@@ -35,34 +32,24 @@ def solve(demands: list[Demand], asked: Collection[Atom]) -> dict[Atom, tuple[in
     return {symbol: (n, nodes[n]) for symbol, n in known.items() if isinstance(n, int)}
 
 
-def fixers(demands: list[Demand], outputs: list[Value], at_file: Mapping[Atom, int]) -> list[str]:
-    """The nodes that are right at the file's sizes, and fail or stop short at others."""
+def from_reshapes(outputs: list[Value]) -> Iterator[Demand]:
+    """The sizes in a reshape that parts two merged axes by a number and a -1, as in (8, -1, 5).
 
-    def holds(demand: Demand, given: Mapping[Atom, int]) -> bool:
-        gap = demand.left - demand.right
-        numbers = {symbol: given.get(symbol, _ANY_SIZE) for symbol in sizes.leaves(gap)}
-        with contextlib.suppress(RefusedError):
-            return sizes.substitute(gap, numbers) == 0
-        return False
-
-    changes = [
-        {symbol: other if n == old else n for symbol, n in at_file.items()}
-        for old in set(at_file.values())
-        for other in (_ANY_SIZE, 11 * 13 * old, old + 1)
-    ]
-    failing = (d for d in demands if holds(d, at_file) and not all(holds(d, c) for c in changes))
-    return [*(demand.node for demand in failing), *_stopping_short(outputs, at_file)]
-
-
-def _stopping_short(outputs: list[Value], symbols: Collection[Atom]) -> Iterator[str]:
-    """The recurrences and reversals over these sizes whose number of steps is a constant."""
+    At any other size it would still run, and give an output whose rows are mixed.
+    """
+    given = {size for y in outputs for size in y.shape}
     for value in walk(outputs):
-        if value.op in ("lstm", "reverse_sequence"):
-            x, lengths = value.args[0], value.args[3 if value.op == "lstm" else 1]
-            if isinstance(uniform(lengths), int) and not sizes.leaves(x.shape[1]).isdisjoint(
-                symbols
-            ):
-                yield value.name
+        flat = merged = value.args[0] if value.op == "reshape" else value
+        if value.rank != flat.rank + 1 or value.shape[2:] != flat.shape[1:]:
+            continue
+        while is_row_by_row(merged):
+            merged = next((x for x in merged.args if x.shape[:1] == flat.shape[:1]), ABSENT)
+        factors = merged.args[0].shape[:2] if merged.op == "reshape" else ()
+        if len(factors) == 2 and sizes.product(factors) == flat.shape[0]:
+            for own, other in (0, 1), (1, 0):
+                if isinstance(value.shape[own], int) and value.shape[other] in given - {*factors}:
+                    # A number in second place may also be the length of a group of steps.
+                    yield Demand(value.name, factors[own], value.shape[own], is_strict=not own)
 
 
 def _solved(demand: Demand, known: Mapping[Atom, Dim]) -> tuple[Atom, Dim] | None:

@@ -5,7 +5,7 @@ from keras_seqlayers.convert.sizing.places import Freed
 from keras_seqlayers.convert.sizing.steps import FreeSteps
 from keras_seqlayers.convert.symbolic.patterns import as_guard
 from keras_seqlayers.convert.symbolic.recurrence import FINAL_C, FINAL_H, LSTM, scan_parts
-from keras_seqlayers.convert.symbolic.values import ABSENT, Value, item
+from keras_seqlayers.convert.symbolic.values import ABSENT, Value, item, walk
 
 _CHANGE_LENGTHS = ("add", "subtract", "multiply", "floor_divide", "divide", "ceil", "floor")
 
@@ -38,7 +38,12 @@ def along_steps(sweep: FreeSteps, inputs: list[Value], outputs: list[Value]) -> 
     if any(value.args[1] not in sweep.counts.of for value in reversals):
         return pieces
     pairs = [pair for value in recurrences for pair in _states(value)]
-    carried = not reversals and all(x in inputs and y in outputs for x, y in pairs)
+    # A final state that feeds the steps, as an encoder's does, has seen the whole sequence.
+    behind_steps = set(walk(outputs[index] for index in pieces.outputs))
+    encoders = [v for v in recurrences if any(last in behind_steps for _, last in _states(v))]
+    if not all(_ends_at_lengths(value, sweep) for value in encoders):
+        return pieces
+    carried = not (reversals or encoders) and all(x in inputs and y in outputs for x, y in pairs)
     return pieces._replace(
         state=tuple((inputs.index(x), outputs.index(y)) for x, y in pairs) if carried else (),
         is_causal=True,

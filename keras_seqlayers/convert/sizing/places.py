@@ -27,10 +27,6 @@ class FixedSizeError(RefusedError):
         super().__init__(f"{value.name or value.op!r} {reason}")
 
 
-class HiddenSizeError(FixedSizeError):
-    """The node would run at another size, but with a number that stands for the file's."""
-
-
 def resized(shape: Sequence[Dim], by_axis: dict[int, Dim]) -> tuple[Dim, ...]:
     return tuple(by_axis.get(axis, size) for axis, size in enumerate(shape))
 

@@ -7,8 +7,8 @@ from keras_seqlayers.convert.sizing.stretch import sources
 from keras_seqlayers.convert.sizing.sweep import Sweep
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.axes import Place
-from keras_seqlayers.convert.symbolic.constants import constant
-from keras_seqlayers.convert.symbolic.patterns import reduced_lengths
+from keras_seqlayers.convert.symbolic.constants import constant, scalar
+from keras_seqlayers.convert.symbolic.patterns import range_size, reduced_lengths
 from keras_seqlayers.convert.symbolic.recurrence import lstm_result
 from keras_seqlayers.convert.symbolic.values import Value, walk
 
@@ -22,7 +22,7 @@ def free_rows(
     count: sizes.Dim = sizes.symbol(inputs[0]["name"], axes[0])
     seeds = {x: {axis: count} for x, axis in zip(inputs, axes, strict=True)}
     is_single = inputs[0].shape[axes[0]] == 1
-    roots = [*inputs, *build.rewrite(outputs, lambda y: _own_length(y) or _own_step(y))]
+    roots = [*inputs, *build.rewrite(outputs, lambda y: _own_length(y) or own_step(y))]
     freed = (_OneRow if is_single else _Rows)(seeds).run(roots)
     for old, new in zip(roots, freed, strict=True):
         if len(new.places) != 1:
@@ -99,18 +99,24 @@ def _own_length(value: Value) -> Value | None:
     return lstm.but(lengths=lengths).result(index) if is_own else None
 
 
-def _own_step(value: Value) -> Value | None:
+def own_step(value: Value) -> Value | None:
     """`x[row, step]`, if a graph writes it as `flat[row * steps + step]`."""
     if value.op != "take" or value["axis"] or value.args[0].op != "reshape":
         return None
     (flat, index), x = value.args, value.args[0].args[0]
-    rows, steps = sizes.known((*x.shape, 0, 0)[:2])
-    if not (rows and steps) or flat.shape != (rows * steps, *x.shape[2:]) or index.shape != (rows,):
+    if x.rank < 2 or flat.shape != (x.shape[0] * x.shape[1], *x.shape[2:]) or index.rank != 1:
         return None
     terms = walk([index], lambda v: {"add": v.args, "subtract": v.args[:1]}.get(v.op, ()))
     for term in terms:
-        is_vector = term.op == "constant" and term.shape == (rows,)
-        if is_vector and np.all(np.diff(term.data) == steps):
-            (step,) = build.rewrite([index], replace={term: constant(term.data[0], term.dtype)})
-            return build.make("pick", x, build.broadcast_to(step, [rows]))
+        if (first := _first_of_each_row(term, *x.shape[:2])) is not None:
+            (step,) = build.rewrite([index], replace={term: constant(first, term.dtype)})
+            return build.make("pick", x, build.broadcast_to(step, x.shape[:1]))
     return None
+
+
+def _first_of_each_row(term: Value, rows: sizes.Dim, steps: sizes.Dim) -> int | None:
+    """`first`, if `term` is `first + range(rows) * steps`."""
+    if term.op == "constant" and term.shape == (rows,):
+        return term.data[0] if np.all(np.diff(term.data) == steps) else None
+    pairs = (term.args, term.args[::-1]) if term.op == "multiply" else ()
+    return 0 if any((range_size(a), scalar(b)) == (rows, steps) for a, b in pairs) else None

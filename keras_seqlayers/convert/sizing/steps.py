@@ -2,18 +2,18 @@
 
 from collections.abc import Collection
 
-from keras_seqlayers.convert.sizing.counts import Counts, Steps
-from keras_seqlayers.convert.sizing.places import FixedSizeError, Freed, HiddenSizeError, is_whole
+from keras_seqlayers.convert.sizing.counts import Counts, Steps, always
+from keras_seqlayers.convert.sizing.places import FixedSizeError, Freed, is_whole
 from keras_seqlayers.convert.sizing.sweep import Sweep
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.axes import Place
-from keras_seqlayers.convert.symbolic.constants import scalar, uniform
+from keras_seqlayers.convert.symbolic.constants import scalar
 from keras_seqlayers.convert.symbolic.recurrence import Loop
 from keras_seqlayers.convert.symbolic.rules import is_along_axis
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, walk
 
-_WINDOWS = ("conv", "depthwise_conv", "max_pool", "average_pool")
+WINDOWS = ("conv", "depthwise_conv", "max_pool", "average_pool")
 
 
 class FreeSteps(Sweep):
@@ -61,16 +61,24 @@ class FreeSteps(Sweep):
             return self._take(value, new, steps)
         if value.op == "slice":
             return _slice(value, new[0], steps[0])
-        is_window = value.op in _WINDOWS and all(not i and 0 < a < value.rank - 1 for i, a in axes)
+        is_window = value.op in WINDOWS and all(not i and 0 < a < value.rank - 1 for i, a in axes)
         if is_window and any(value.shape[a] == 1 for _, a in axes):
-            raise HiddenSizeError(value, f"has a window as long as the {steps[0]} steps")
+            raise FixedSizeError(value, f"has a window as long as the {steps[0]} steps")
         if not (is_window or is_along_axis(value) or value.op == "pad"):
             raise FixedSizeError(value, "has no meaning at another size")
+        if value.op == "sum" and isinstance(steps[0], int):
+            self._refuse_mean(value.args[0], steps[0])
         result = build.rebuild(value, new)
         kept = {a: Place(a) for _, a in axes if result.shape[a] != value.shape[a]}
         if not kept:
             self.counts.of.setdefault(value, steps)
         return Freed(result, kept)
+
+    def _refuse_mean(self, terms: Value, steps: int) -> None:
+        """Raises if what is added up has been divided by the number of steps."""
+        for value in walk([terms], lambda v: v.args if v.op in ("multiply", "divide") else ()):
+            for arg in value.args if value.op in ("multiply", "divide") else ():
+                self.counts.refuse_length(value, arg, [steps])
 
     def _note_guard(self, comparison: Value) -> None:
         for one, other in comparison.args, comparison.args[::-1]:
@@ -92,7 +100,7 @@ class FreeSteps(Sweep):
         if lengths in self.counts.varying:
             self.counts.mark(lengths, steps)
         elif lengths is not ABSENT:
-            if value.op == "pick" or uniform(lengths) != steps[0]:
+            if value.op == "pick" or always(lengths) != steps[0]:
                 raise FixedSizeError(value, "has lengths or positions that are constants")
             if value.op == "reverse_sequence":
                 return Freed(build.flip(new[0], 1), places)
@@ -109,12 +117,17 @@ class FreeSteps(Sweep):
         return Freed(build.take(x, _position(value, position, steps[0]), value["axis"]), {})
 
 
+def is_near_an_end(index: int, steps: int) -> bool:
+    """Whether an index is so near the end that it counts from that it is no share of the steps."""
+    return 3 * abs(index) < steps or abs(index) <= 1
+
+
 def _position(user: Value, index: Dim, steps: Dim) -> int:
     """An index at any length: one near the start is counted from there, and the last stays so."""
     if isinstance(index, int) and isinstance(steps, int):
         if index == steps - 1:
             return -1
-        if 2 * abs(index) < steps or index == -1:
+        if is_near_an_end(index, steps):
             return index
     raise FixedSizeError(user, f"uses step {index}, which may be counted from either end")
 

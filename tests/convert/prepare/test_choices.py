@@ -112,8 +112,9 @@ def test_keep_probabilities_and_rates_are_told_apart():
         lambda x, flag: tf.cond(flag, lambda: x + 1, lambda: x),
         lambda x, flag: dropout(fused(x, tf.logical_not(flag)), flag),
         lambda x, flag: tf.cond(flag, lambda: tf.random.normal(tf.shape(x)), lambda: x),
+        lambda x, flag: tf.cond(flag, lambda: x / tf.nn.moments(x, [0])[1], lambda: x),
     ],
-    ids=["no sign", "signs on both sides", "a sample"],
+    ids=["no sign", "signs on both sides", "a sample", "no statistics to use instead"],
 )
 def test_a_flag_that_is_not_proved_is_asked_for(tmp_path, layer):
     with session() as opened:

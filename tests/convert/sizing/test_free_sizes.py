@@ -21,7 +21,6 @@ from tests.convert.oracle import (
 from tests.convert.recurrent_graphs import (
     backwards,
     block_cell,
-    block_lstm,
     crf_decode,
     dense,
     dynamic_rnn,
@@ -83,6 +82,11 @@ def last_real_step(x, lengths):
     return tf.gather(tf.reshape(tf.tanh(x), [-1, FEATURES]), tf.range(rows) * steps + (lengths - 1))
 
 
+def encoder_decoder(x):
+    _, state = fused(swap(x), weights(), tf.ones([x.shape[0]], tf.int32) * x.shape[1])
+    return swap(fused(swap(x), weights("decoder"), state=state)[0])
+
+
 def masked_mean(x, lengths):
     mask = tf.sequence_mask(lengths, x.shape[1], tf.float32)[..., None]
     return tf.reduce_sum(x * mask, 1) / tf.reduce_sum(mask, 1)
@@ -130,7 +134,7 @@ def verify(model, file, **options):
 
 NETWORKS = [
     *(streaming, two_directions, looped_gru, unrolled, split_both_ways),
-    *(last_real_step, masked_mean, attention, convolution, tagger),
+    *(encoder_decoder, last_real_step, masked_mean, attention, convolution, tagger),
 ]
 
 
@@ -188,13 +192,40 @@ class TestChoices:
             file, other = (Written(centred, normal(n, 3), dynamic=0) for n in (4, 7))
         assert_same_network(file.imported(inputs={"in0": (None, 3)}), other)
 
-    def test_a_constant_number_of_steps_does_not_pass_for_any(self):
-        def network(x):
-            centred = x - x[:, 3:4]  # a step that may be counted from either end
-            return block_lstm(swap(centred), weights(), steps=6)[6]
+    @pytest.mark.parametrize(
+        "network",
+        [
+            lambda x: x[:, 3:6],
+            lambda x: tf.reshape(x, [-1, FEATURES])[5::6],
+            lambda x: tf.reduce_sum(x / 6, 1),
+            lambda x: tf.reduce_sum(x, 1) / np.float32(6**0.5),
+        ],
+    )
+    def test_ops_that_run_at_any_length_may_still_hold_the_file_s(self, network):
+        file = Written(network, normal(2, 6, FEATURES), dynamic=1)
+        with pytest.raises(GraphImportError, match="fixes a size there"):
+            file.imported(inputs={"in0": (None, None, FEATURES)})
 
-        with pytest.raises(GraphImportError, match="'BlockLSTM' takes no other"):
-            Written(network, normal(1, 6, 3), dynamic=1).imported(inputs={"in0": (None, None, 3)})
+    @pytest.mark.parametrize("rows", [1, 4])
+    @pytest.mark.parametrize("has_steps", [False, True])
+    def test_a_number_beside_a_minus_one(self, rows, has_steps):
+        def at(rows, steps):
+            def network(x):
+                flat = tf.reshape(x, [-1, FEATURES]) @ variable("w", FEATURES, 2)
+                return tf.reshape(flat, [-1, steps, 2] if has_steps else [rows, -1, 2])
+
+            return Written(network, normal(rows, steps, FEATURES))
+
+        assert_same_network(at(rows, 6).imported(inputs={"in0": (None, None, FEATURES)}), at(3, 7))
+
+    def test_an_input_with_no_batch(self):
+        def at(steps):
+            def network(x):
+                return dynamic_rnn(block_cell(weights()), x[:, None], zero_state(1, UNITS))[0]
+
+            return Written(network, normal(steps, FEATURES), dynamic=0)
+
+        assert_same_network(at(6).imported(inputs={"in0": (None, FEATURES)}), at(9))
 
     def test_sizes_that_only_the_ops_have(self):
         def network(x, rows, steps):
@@ -228,7 +259,7 @@ class TestChoices:
             ),
             (lambda x: x + variable("positions", 6, FEATURES), "positions"),
             (lambda x: tf.divide(tf.reduce_sum(x, 1), 6.0, name="mean"), "mean"),
-            (lambda x: tf.gather(tf.reshape(x, [2, 6, 3]), 3, axis=1, name="middle"), "middle"),
+            (lambda x: tf.gather(x, 3, axis=1, name="middle"), "middle"),
             (lambda x: tf.reshape(x, [2, 2, 3, FEATURES], name="halves"), "halves"),
             (lambda x: tf.nn.max_pool(x[..., None], [6, 1], 1, "VALID", name="whole"), "whole"),
         ],

@@ -100,7 +100,10 @@ class FreeSteps(Sweep):
         if lengths in self.counts.varying:
             self.counts.mark(lengths, steps)
         elif lengths is not ABSENT:
-            if value.op == "pick" or always(lengths) != steps[0]:
+            number = always(lengths)
+            if value.op == "pick" and lengths.rank == 1 and isinstance(number, int):
+                return Freed(build.take(new[0], _position(value, number, steps[0]), 1), {})
+            if value.op == "pick" or number != steps[0]:
                 raise FixedSizeError(value, "has lengths or positions that are constants")
             if value.op == "reverse_sequence":
                 return Freed(build.flip(new[0], 1), places)

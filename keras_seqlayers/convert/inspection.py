@@ -15,10 +15,17 @@ from keras_seqlayers.convert.errors import (
 )
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 from keras_seqlayers.convert.graph.shapes import infer_shapes
-from keras_seqlayers.convert.graph.tracing import CARRIERS, LSTM_OPS, arguments, is_scalar
+from keras_seqlayers.convert.graph.tracing import (
+    CARRIERS,
+    CUDNN_OPS,
+    LSTM_OPS,
+    arguments,
+    is_scalar,
+)
 from keras_seqlayers.convert.importer import convert_graph, unsupported_nodes
 from keras_seqlayers.convert.prepare.pipeline import Options, prepare
 from keras_seqlayers.convert.readers.source import read_source
+from keras_seqlayers.convert.report import LSTMReport
 
 _MAX_ROUNDS = 6  # one for each kind of argument that an error can ask for
 
@@ -129,6 +136,8 @@ def _describe(graph: Graph, found: Inspection, is_prepared: bool) -> None:
             found.problems.append(str(error))
         else:
             found.changes += map(asdict, report.changes)
+            # Only the import finds spelled-out cells, and it has no layer for one left in a loop.
+            found.lstms = max(list(map(_layer_entry, report.lstms)), found.lstms, key=len)
             for tensor, built in zip(tensors, report.inputs + report.outputs, strict=True):
                 tensor["shape"] = built.shape
 
@@ -141,22 +150,35 @@ def _lstms(graph: Graph, outer: dict[Ref, Node]) -> Iterator[tuple[str, dict[str
     for node in graph.nodes.values():
         for function, given in arguments(node):
             yield from _lstms(function, {inner: source(ref) for inner, ref in given.items()})
+        if node.op in CUDNN_OPS and node.attrs["rnn_mode"] == "lstm":
+            *_, units = None, *(infer_shapes(graph, node.inputs[2:3])[0] or ())
+            yield node.name, _entry(node.name, node.op, units, 0, 0, False)
         if node.op in LSTM_OPS:
             kernel, attrs = source(node.inputs[-5]), node.attrs
             value = kernel.attrs.get("value")
             shape = list((kernel.attrs.get("shape") if value is None else value.shape) or ())
             units = (shape[1] or 0) // 4 or None if len(shape) == 2 else None
-            yield (
-                kernel.name if node.op == "LSTMBlockCell" else node.name,
-                {
-                    "name": node.name,
-                    "op": node.op,
-                    "units": units,
-                    "forget_bias": _short(attrs.get("forget_bias", 0)),
-                    "cell_clip": _short(attrs["cell_clip"]) if attrs["cell_clip"] > 0 else None,
-                    "use_peephole": attrs["use_peephole"],
-                },
-            )
+            options = attrs.get("forget_bias", 0), attrs["cell_clip"], attrs["use_peephole"]
+            key = kernel.name if node.op == "LSTMBlockCell" else node.name
+            yield key, _entry(node.name, node.op, units, *options)
+
+
+def _layer_entry(lstm: LSTMReport) -> dict[str, Any]:
+    options = lstm.forget_bias, lstm.cell_clip or 0, lstm.use_peephole
+    return _entry(lstm.name, "BlockLSTM", lstm.units, *options)
+
+
+def _entry(
+    name: str, op: str, units: int | None, forget_bias: float, cell_clip: float, use_peephole: bool
+) -> dict[str, Any]:
+    return {
+        "name": name,
+        "op": op,
+        "units": units,
+        "forget_bias": _short(forget_bias),
+        "cell_clip": _short(cell_clip) if cell_clip > 0 else None,
+        "use_peephole": use_peephole,
+    }
 
 
 def _short(number: float) -> float:

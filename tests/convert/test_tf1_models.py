@@ -21,6 +21,8 @@ LAYERS = {
     "speech": "Conv1D Dense BlockLSTM Dense",
     "tagger": "Bidirectional Dense GraphLoop",
     "attention": "Bidirectional Dense Dense Dense",
+    "plain_cells": "BlockLSTM BlockLSTM Bidirectional",
+    "keras_lstms": "Bidirectional BlockLSTM GraphLoop",  # the last has a hard sigmoid
 }
 
 

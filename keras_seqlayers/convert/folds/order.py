@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from keras_seqlayers.convert.folds.expand import draw_outside_conds, share_draws, spell_out
 from keras_seqlayers.convert.folds.native import use_layers
 from keras_seqlayers.convert.folds.sequences import Backwards, absorb_lengths
-from keras_seqlayers.convert.folds.unrolled import roll_up
+from keras_seqlayers.convert.folds.unrolled import roll_up, use_cells
 from keras_seqlayers.convert.folds.views import sink_views
 from keras_seqlayers.convert.folds.weights import absorb_rearrangements, settle_trainable
 from keras_seqlayers.convert.symbolic import build
@@ -47,7 +47,7 @@ def run_backwards(outputs: list[Value]) -> list[Value]:
 
 
 # These find the LSTMs, which tell the batch axis from time.
-BEFORE_LAYOUT: list[Fold] = [settle_trainable, simplify, roll_up, simplify]
+BEFORE_LAYOUT: list[Fold] = [use_cells, settle_trainable, simplify, roll_up, simplify]
 # These run once the inputs and outputs have their batch axes where the model will have them.
 AFTER_LAYOUT: list[Fold] = [
     simplify,

@@ -2,10 +2,12 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from keras_seqlayers.convert.symbolic import build, sizes
+from keras_seqlayers.convert.symbolic.cells import find_cells
 from keras_seqlayers.convert.symbolic.constants import scalar
+from keras_seqlayers.convert.symbolic.joined_states import take_apart
 from keras_seqlayers.convert.symbolic.patterns import as_guard
 from keras_seqlayers.convert.symbolic.recurrence import (
     CS,
@@ -20,7 +22,42 @@ from keras_seqlayers.convert.symbolic.recurrence import (
 from keras_seqlayers.convert.symbolic.rules import is_pointwise, is_row_by_row
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, users_of, walk
 
+_LSTMS = ("lstm", "lstm_cell")
 _MOST_OPS = 8  # between one cell and the next
+
+
+def use_cells(outputs: list[Value]) -> list[Value]:
+    """Makes cells of spelled-out steps, if they roll up and nothing else needs their weights.
+
+    Before: sigmoid(o) * tanh(sigmoid(f) * c + sigmoid(i) * tanh(g)), with i, g, f, o = split(...)
+    After:  cell(x, h, c)
+    """
+    if not (cells := find_cells(value for value in walk(outputs) if not value.scopes)):
+        return outputs
+    tried = _with_cells(outputs, cells)
+    # Any other use of a weight would keep it from its layer.
+    shared = set(walk(tried, lambda value: value.args[: 4 if value.op in _LSTMS else None]))
+    unfit = {_kernel(chain[0]) for chain, lengths in _chains(tried) if lengths is None}
+    for weights in {LSTM.of(result.args[0]).weights for result in cells.values()}:
+        if any(value.op == "weight" and value in shared for value in walk(weights)):
+            unfit.add(weights[0])
+    kept = {old: new for old, new in cells.items() if _kernel(new.args[0]) not in unfit}
+    if len(kept) == len(cells):
+        return tried
+    return _with_cells(outputs, kept) if kept else outputs
+
+
+def _with_cells(outputs: list[Value], cells: dict[Value, Value]) -> list[Value]:
+    # A sum has the broadcast of the input's and the state's rows, and a cell has just the input's.
+    rows = {old.shape[0]: new.shape[0] for old, new in cells.items()}
+
+    def rule(value: Value) -> Value | None:
+        if value.op == "reshape":
+            shape = (n if isinstance(n, int) else rows.get(n, n) for n in value.shape)
+            return build.reshape(value.args[0], shape)
+        return take_apart(value)
+
+    return build.rewrite(outputs, rule, cells)
 
 
 def roll_up(outputs: list[Value]) -> list[Value]:
@@ -29,23 +66,30 @@ def roll_up(outputs: list[Value]) -> list[Value]:
     Before: stack(cell(x[0], state), cell(x[1], the first cell's state), ...)
     After:  lstm(x, state)
     """
+    if not (chains := list(_chains(outputs))):
+        return outputs
+    users = users_of(outputs)
+    replacements: dict[Value, Value] = {}
+    for chain, lengths in chains:
+        for part in [[cell] for cell in chain] if lengths is None else [chain]:
+            replacements |= _as_lstm(part, lengths or ABSENT, users)
+    return build.rewrite(outputs, _restack, replacements)
+
+
+def _chains(outputs: list[Value]) -> Iterator[tuple[list[Value], Value | None]]:
+    """Each chain of cells and its lengths, which are None if it has to run step by step."""
     order = walk(outputs)
     cells = [value for value in order if value.op == "lstm_cell" and not value.scopes]
     if not cells:
-        return outputs
+        return
     links = {cell: link for cell in cells if (link := _link(cell))}
     tangled, users = _feed_themselves(order, links), users_of(outputs)
     chains: dict[Value, list[Value]] = {}  # by their last cells
     for cell in cells:
-        previous = links[cell][0] if cell in links and _kernel(cell) not in tangled else ABSENT
-        chains[cell] = chains.pop(previous, [])
+        chains[cell] = chains.pop(links[cell][0] if cell in links else ABSENT, [])
         chains[cell].append(cell)
-    replacements: dict[Value, Value] = {}
     for chain in chains.values():
-        lengths = _lengths(chain, links, users)
-        for part in [[cell] for cell in chain] if lengths is None else [chain]:
-            replacements |= _as_lstm(part, lengths or ABSENT, users)
-    return build.rewrite(outputs, _restack, replacements)
+        yield chain, None if _kernel(chain[0]) in tangled else _lengths(chain, links, users)
 
 
 def _kernel(cell: Value) -> Value:
@@ -64,11 +108,8 @@ def _link(value: Value) -> tuple[Value, bool] | None:
         return None
     before = found[0]
     alike = (before.weights, before.options) == (cell.weights, cell.options)
-    return (
-        (h.args[0], bool(guards[0]))
-        if alike and (h, c) == (before.result(H), before.result(CS))
-        else None
-    )
+    is_state = found[1] == H and c == h.altered(index=CS)
+    return (h.args[0], bool(guards[0])) if alike and is_state else None
 
 
 def _feed_themselves(order: list[Value], links: dict[Value, tuple[Value, bool]]) -> set[Value]:
@@ -182,14 +223,15 @@ def _as_sequence(steps: Sequence[Value], budget: int) -> Value | None:
         fresh = alike and _as_sequence([guard.fresh for guard in guards], budget - 1)
         fits = fresh and fresh.shape[1:] == first.shape
         return zero_padding(fresh, guards[0].lengths) if fresh and fits else None
-    is_joined = first.op == "concatenate" and all(len(s.args) == len(first.args) for s in steps)
-    if not (is_pointwise(first) or first.op == "matmul" or is_joined) or any(
-        {**step.params, "name": ""} != {**first.params, "name": ""} for step in steps
+    if not (is_pointwise(first) or first.op in ("matmul", "concatenate")) or any(
+        ({**step.params, "name": ""}, len(step.args))
+        != ({**first.params, "name": ""}, len(first.args))
+        for step in steps
     ):
         return None
     args = []
     for column in zip(*(step.args for step in steps), strict=True):
-        if len(set(column)) == 1 and not is_joined:
+        if len(set(column)) == 1 and first.op != "concatenate":
             args.append(column[0])
         elif column[0].rank == first.rank and (whole := _as_sequence(column, budget - 1)):
             args.append(whole)

@@ -40,11 +40,14 @@ def _own_filled_weights(value: Value) -> Value | None:
     if value.op not in _CELLS:
         return None
     kernel, *vectors = LSTM.of(value).weights
+    parts = walk([kernel], lambda part: part.args if part.op in REARRANGE else ())
+    is_frozen = {part["trainable"] for part in parts if part.op == "weight"} == {False}
     for index, vector in enumerate(vectors):
         is_variable = vector.op == "weight" and vector["trainable"] is not None
         if not is_variable and (number := uniform(vector)) is not None:
             array = np.full(np.array(vector.shape, int), number, vector.dtype)
-            vectors[index] = weight(f"{kernel.name}/filled_{index}", array, None)
+            name = f"{kernel.name}/filled_{index}"
+            vectors[index] = weight(name, array, False if is_frozen else None)
     return value.altered([*value.args[: -len(vectors)], *vectors])
 
 

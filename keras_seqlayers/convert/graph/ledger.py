@@ -55,7 +55,20 @@ class Carry(NamedTuple):
     is_new_output: bool  # unless one of the outputs already is its new value
 
 
-Edit = Give | Draw | Scale | Normalise | Skip | Carry
+class Restore(NamedTuple):
+    """A variable has the value of the tensor that the file's saver assigns to it."""
+
+    variable: Ref
+    tensor: Ref
+
+
+class Substitute(NamedTuple):
+    """A cuDNN op is computed by other ops, and with no dropout."""
+
+    tensor: Ref
+
+
+Edit = Give | Draw | Scale | Normalise | Skip | Carry | Restore | Substitute
 
 
 class Ledger:

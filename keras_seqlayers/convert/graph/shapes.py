@@ -15,8 +15,9 @@ from keras_seqlayers.convert.graph.nodes import (
     placeholder_node,
 )
 from keras_seqlayers.convert.graph.pure_ops import PURE_OPS, SHAPE_ONLY_OPS
+from keras_seqlayers.convert.graph.tracing import CUDNN_OPS
 
-_ALLOWED = PURE_OPS | SHAPE_ONLY_OPS
+_ALLOWED = PURE_OPS | SHAPE_ONLY_OPS | set(CUDNN_OPS)
 _DECLARING_OPS = ("Placeholder", "PlaceholderWithDefault", "Variable", "VariableV2", "VarHandleOp")
 
 

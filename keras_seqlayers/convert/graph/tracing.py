@@ -10,10 +10,12 @@ from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 from keras_seqlayers.convert.graph.tensors import numpy_dtype
 
 LSTM_OPS = ("BlockLSTM", "BlockLSTMV2", "LSTMBlockCell")
+CUDNN_OPS = ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3")
+CANONICAL_OPS = ("CudnnRNNCanonicalToParams", "CudnnRNNCanonicalToParamsV2")
 VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
 WHILE_OPS = ("While", "StatelessWhile")
 IF_OPS = ("If", "StatelessIf")
-RECURRENT_OPS = (*LSTM_OPS, *WHILE_OPS, "Exit")
+RECURRENT_OPS = (*LSTM_OPS, *CUDNN_OPS, *WHILE_OPS, "Exit")
 # By the start of their names: the ops through which an input pipeline delivers a batch.
 FEED_OPS = ("IteratorGetNext", "MultiDeviceIteratorGetNext", "QueueDequeue")
 DECODER_OPS = ("CTCBeamSearchDecoder", "CTCGreedyDecoder")

@@ -13,8 +13,9 @@ _UNNAMED_CALL = re.compile(r"(Stateful)?PartitionedCall(_\d+)?/$")  # adds nothi
 def inline_calls(graph: Graph) -> None:
     """Leaves no call and no IdentityN, in the graph or in the loops and conds within it."""
     moved: dict[Ref, Ref] = {}
-    for node in list(graph.nodes.values()):
+    for node in graph.nodes.values():  # first, while each call still has all its outputs
         _check_functions(graph, node)
+    for node in list(graph.nodes.values()):
         for function in node.functions():
             inline_calls(function)
         if node.op in CALL_OPS:

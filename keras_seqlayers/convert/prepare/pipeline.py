@@ -15,6 +15,7 @@ from keras_seqlayers.convert.prepare import (
     boundary,
     conds,
     controls,
+    cudnn,
     dropout,
     effects,
     functions,
@@ -98,6 +99,7 @@ def _prepare(source: Source, options: Options, ledger: Ledger) -> Prepared:
         graph.inputs = [other for other in graph.inputs if other != ref]
         listed = listed and graph.inputs
 
+    cudnn.restore_canonical(graph, stored, ledger)
     variables.freeze_unwritten(graph, stored)
     functions.lower_flag_conds(graph)
     side_effects = effects.find_effects(graph)
@@ -133,6 +135,7 @@ def _prepare(source: Source, options: Options, ledger: Ledger) -> Prepared:
     ranks.infer_ranks(graph)
     refusals.refuse_bad_inputs(graph, listed and listed + state)
     boundary.list_cuts(graph, ledger)
+    cudnn.list_stacks(graph, ledger)
 
     partitions.join_partitions(graph)
     batch_norm.fold_batch_norms(graph, momenta)

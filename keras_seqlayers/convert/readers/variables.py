@@ -6,6 +6,7 @@ import numpy as np
 
 from keras_seqlayers.convert.errors import GraphImportError, WeightsNeededError
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, const_node, shape_fits
+from keras_seqlayers.convert.graph.tracing import CANONICAL_OPS
 from keras_seqlayers.convert.readers.source import Source
 
 _RESTORE_OPS = ("Restore", "RestoreSlice", "RestoreV2")
@@ -22,6 +23,8 @@ class StoredVariables:
         self.source = source
         self.keys: dict[str, tuple[str, str]] = {}
         self.values: dict[Ref, np.ndarray] = {}  # all that were read, by address
+        # For a variable of cuDNN's, the tensor that the saver makes of the canonical ones.
+        self.conversions: dict[str, Ref] = {}
         graph = source.graph
         if source.restore_op in graph.nodes:
             for node in graph.upstream([Ref(source.restore_op)], controls=True):
@@ -29,6 +32,13 @@ class StoredVariables:
                     target, value = (graph.origin(ref) for ref in node.inputs)
                     if entry := _restored(graph, value):
                         self.keys[target.node] = entry
+                    elif graph.nodes[value.node].op in CANONICAL_OPS:
+                        self.conversions[target.node] = value
+
+    def restored(self, ref: Ref) -> tuple[str, np.ndarray] | None:
+        """The key and the value, if a tensor is one that a restore op reads."""
+        entry = _restored(self.source.graph, ref)
+        return (entry[0], self._read(entry[0], *entry)) if entry else None
 
     def holds(self, variable: Node) -> bool:
         """Whether a variable was saved."""
@@ -36,13 +46,8 @@ class StoredVariables:
         return checkpoint is not None and checkpoint.holds(self._entry(variable.name)[0])
 
     def as_const(self, variable: Node) -> Node:
-        if self.source.checkpoint is None:
-            raise WeightsNeededError(
-                f"{variable.name!r} is a variable, and a {self.source.format} holds no "
-                "value for it."
-            )
         key, part = self._entry(variable.name)
-        value, attrs = self.source.checkpoint.read(key, part), variable.attrs
+        value, attrs = self._read(variable.name, key, part), variable.attrs
         const = const_node(
             variable.name, value.astype(object) if value.dtype.kind == "S" else value
         )
@@ -69,6 +74,13 @@ class StoredVariables:
     @functools.cached_property
     def _object_ids(self) -> dict[str, int]:
         return self.source.checkpoint.object_ids() if self.source.checkpoint else {}
+
+    def _read(self, name: str, key: str, part: str) -> np.ndarray:
+        if self.source.checkpoint is None:
+            raise WeightsNeededError(
+                f"{name!r} is a variable, and a {self.source.format} holds no value for it."
+            )
+        return self.source.checkpoint.read(key, part)
 
     def _entry(self, name: str) -> tuple[str, str]:
         """The key and the slice."""

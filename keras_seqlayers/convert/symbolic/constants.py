@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.sizes import Dim, Size
-from keras_seqlayers.convert.symbolic.values import Value
+from keras_seqlayers.convert.symbolic.values import Value, walk
 
 MAX_FOLDED_ELEMENTS = 4096
 
@@ -134,6 +134,20 @@ def fold(value: Value) -> Value:
         return value
     with np.errstate(all="ignore"):
         return constant(function(*arrays, **value.params), value.dtype)
+
+
+def stored_array(value: Value) -> np.ndarray | None:
+    """The elements of a value of any size that is computed from weights and constants alone."""
+    arrays: dict[Value, np.ndarray] = {}
+    for each in walk([value]):
+        if each.op in ("weight", "constant") and each.data.dtype != object:
+            arrays[each] = each.data
+        elif each.op in _ON_NUMBERS and not _has_size(each.params.values()):
+            array = _ON_NUMBERS[each.op](*(arrays[arg] for arg in each.args), **each.params)
+            arrays[each] = np.asarray(array, each.dtype)
+        else:
+            return None
+    return arrays[value]
 
 
 def _as_sizes(array: np.ndarray) -> np.ndarray:

@@ -12,8 +12,10 @@ from keras_seqlayers.convert.graph.ledger import (
     Give,
     Ledger,
     Normalise,
+    Restore,
     Scale,
     Skip,
+    Substitute,
 )
 from keras_seqlayers.convert.graph.nodes import (
     Graph,
@@ -26,6 +28,7 @@ from keras_seqlayers.convert.graph.nodes import (
 from keras_seqlayers.convert.graph.places import outermost
 from keras_seqlayers.convert.graph.tensors import numpy_dtype
 from keras_seqlayers.convert.graph.tracing import CALL_OPS, CARRIERS, CHECKS, VARIABLE_OPS
+from keras_seqlayers.convert.verify.cudnn import stand_in
 
 _UNSET_PORTS = (0, 2, 3, 4, 5)  # of a BlockLSTM, past `seq_len_max`
 _HANDLE_READS = {  # and the op that does the same with a value
@@ -68,6 +71,13 @@ class FileGraph:
         for scope in self.graph.scopes():
             scope.rewire(moved)
             _read_frozen_handles(scope)
+        # Last, since it has to see where the parameters come from once all else is in place.
+        for edit in ledger.edits:
+            if isinstance(edit, Substitute):
+                scope = self._scopes[edit.tensor.node]
+                results = stand_in(scope, scope.nodes[edit.tensor.node])
+                self._moved |= {old: new for old, new in results.items() if old not in moved}
+                scope.rewire(results)
 
     def find(self, address: Ref) -> Ref:
         """The tensor that stands for one of the file's, once the edits are made."""
@@ -147,6 +157,8 @@ class FileGraph:
                 scope.nodes[node.name] = identity_node(
                     node.name, variable, scope.dtype(variable), node.controls
                 )
+            case Restore(_, tensor):
+                scope.nodes[node.name] = identity_node(node.name, tensor, scope.dtype(tensor))
             case Carry(_, writes, _):
                 self.writes += writes
                 for write in (self._scopes[ref.node].nodes[ref.node] for ref in writes):

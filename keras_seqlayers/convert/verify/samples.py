@@ -22,6 +22,7 @@ _MOVES = (
 _TAKES_LENGTHS = (
     *("BlockLSTM", "BlockLSTMV2", "ReverseSequence", "Range", "GatherNd", "GatherV2"),
     *("Less", "LessEqual", "Greater", "GreaterEqual", "While", "StatelessWhile"),
+    "CudnnRNNV3",
 )
 _SMALL_INTEGERS = 4
 _LARGEST_SIZE = 512

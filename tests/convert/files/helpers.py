@@ -91,6 +91,33 @@ def save_checkpoint(opened, folder, step=3, **options):
     return Path(v1.train.Saver(**options).save(opened, str(folder / "model"), step))
 
 
+def save_cudnn_checkpoint(folder, parameters, resource=False):
+    """A stack of LSTMs from "x" to "y", given the eight matrices and biases of each.
+
+    As with `CudnnLSTM`, the saver converts the stored tensors for a variable that only a GPU reads.
+    """
+    units, count = len(parameters[0][1][0]), len(parameters)
+    stored = {
+        f"lstm_{i}/{side}": lstm[side] for side in (0, 1) for i, lstm in enumerate(parameters)
+    }
+    stored = {f"{key}/{k}": part.T for key, parts in stored.items() for k, part in enumerate(parts)}
+    names = {"tensor_names": list(stored), "shape_and_slices": [""] * len(stored)}
+    tf.raw_ops.SaveV2(prefix=str(folder / "model"), tensors=list(stored.values()), **names)
+    with session():
+        x, opaque = features(), v1.Variable([0.0], shape=[None], use_resource=resource)
+        state = dict.fromkeys(["input_h", "input_c"], tf.zeros([count, tf.shape(x)[1], units]))
+        tf.identity(tf.raw_ops.CudnnRNN(input=x, params=opaque, **state)[0], "y")
+        prefix = v1.placeholder_with_default("model", [])
+        read = tf.raw_ops.RestoreV2(prefix=prefix, dtypes=[tf.float32] * len(stored), **names)
+        parts = list(map(tf.transpose, read))
+        sizes = {"num_layers": count, "num_units": units, "input_size": 2}
+        params = tf.raw_ops.CudnnRNNCanonicalToParams(
+            **sizes, weights=parts[: 8 * count], biases=parts[8 * count :]
+        )
+        saver = v1.train.SaverDef(restore_op_name=tf.group(opaque.assign(params)).name)
+        v1.train.export_meta_graph(str(folder / "model.meta"), saver_def=saver)
+
+
 def memmapped(graph_def, with_lengths):
     body, directory = bytearray(), MemmappedFileSystemDirectory()
 

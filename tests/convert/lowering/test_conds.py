@@ -97,3 +97,12 @@ def test_cond_on_data_is_refused_with_a_cut(v2):
     pattern = r"'choice.*depends on the data.*outputs=\[.*'Exp:0'.*inputs=\['choice"
     with pytest.raises(ksl.GraphImportError, match=pattern):
         Written(function, X, v2=v2).imported()
+
+
+@pytest.mark.one_backend
+def test_call_that_takes_the_second_result_of_another():
+    def function(x):
+        second = tf.function(lambda y: (y + 1, y * 2))(x)[1]
+        return tf.function(tf.tanh)(second)
+
+    Written(function, normal(2, 3), v2=True).check()

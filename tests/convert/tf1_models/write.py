@@ -49,6 +49,25 @@ def unrolled(x, lengths):
     return tf.stack(y, 1), state
 
 
+def plain_cells(x, lengths):
+    cells = (
+        rnn.BasicLSTMCell(4, state_is_tuple=False),
+        rnn.LSTMCell(3, True, 0.7, state_is_tuple=False),
+    )
+    stack = rnn.MultiRNNCell(cells, state_is_tuple=False)
+    y, state = tf.nn.dynamic_rnn(stack, x, lengths, dtype=tf.float32)
+    steps = tf.unstack(tf.pad(y, [[0, 0], [0, 2], [0, 0]])[:, :3], 3, axis=1)
+    cells = (tf.contrib.cudnn_rnn.CudnnCompatibleLSTMCell(2) for _ in range(2))
+    return tf.stack(tf.nn.static_bidirectional_rnn(*cells, steps, dtype=tf.float32)[0], 1), state
+
+
+def keras_lstms(x, lengths):
+    layers, options = tf.keras.layers, {"recurrent_activation": "sigmoid"}
+    y = layers.Bidirectional(layers.LSTM(2, return_sequences=True, **options))(x)
+    last = layers.LSTM(3, implementation=2, use_bias=False, **options)
+    return last(y, mask=tf.sequence_mask(lengths, tf.shape(x)[1])), layers.LSTM(2)(x)
+
+
 def ocr(x, lengths):
     x = tf.layers.conv2d(tf.transpose(x, [0, 2, 1])[..., None], 3, 3, padding="same")
     x = tf.nn.relu(tf.layers.batch_normalization(x))
@@ -106,5 +125,6 @@ def write(model, folder):
 
 
 if __name__ == "__main__":
-    for each in other_cells, wrapped, unrolled, ocr, speech, tagger, attention:
+    cells = other_cells, wrapped, unrolled
+    for each in (*cells, ocr, speech, tagger, attention, plain_cells, keras_lstms):
         write(each, Path(__file__).parent)

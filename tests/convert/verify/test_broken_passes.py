@@ -18,7 +18,9 @@ from tests.convert.files.helpers import (
     features,
     network,
     nodes,
+    normal,
     save_checkpoint,
+    save_cudnn_checkpoint,
     session,
     v1,
     variable,
@@ -31,7 +33,7 @@ NO_REWRITES = {
     *("batch_norm.find_momenta", "effects.find_effects", "outputs.guess_outputs"),
     *("variables.frozen_scalars", "variables.mark_frozen_variables", "boundary.as_shape"),
     *("boundary.find_tensors", "boundary.has_default"),
-    *("boundary.list_cuts", "loose.find_loose", "ranks.find_scalars"),
+    *("boundary.list_cuts", "cudnn.list_stacks", "loose.find_loose", "ranks.find_scalars"),
     *("settings.inference_values", "unportable.refuse_unportable"),
 }
 BREAKS = {}
@@ -159,6 +161,18 @@ def swap_the_new_states(graph):
 @breaks("partitions.join_partitions", stored("partitioned_v1"))
 def join_in_the_wrong_order(graph):
     graph.nodes["mod"].attrs["value"] = graph.nodes["mod"].attrs["value"][::-1].copy()
+
+
+def cudnn_checkpoint(folder):
+    parts = [[normal(*shape, seed=k) for k in range(8)] for shape in [(2, 2), (2,)]]
+    save_cudnn_checkpoint(folder, [parts])
+    return folder, {"outputs": ["y"]}
+
+
+@breaks("cudnn.restore_canonical", cudnn_checkpoint)
+def swap_two_gates(graph):
+    (convert,) = nodes(graph, "CudnnRNNCanonicalToParams")
+    convert.inputs[3:5] = convert.inputs[4:2:-1]
 
 
 def shapeless(_):

@@ -12,7 +12,7 @@ from keras_seqlayers import GraphImportError, import_tf_graph, verify_import
 from keras_seqlayers.convert import importer
 from keras_seqlayers.convert.graph.op_defs import op_def
 from keras_seqlayers.convert.graph.pure_ops import PURE_OPS, READ_OPS
-from keras_seqlayers.convert.graph.tracing import CHECKS
+from keras_seqlayers.convert.graph.tracing import CANONICAL_OPS, CHECKS, CUDNN_OPS
 from keras_seqlayers.convert.importer import supported_ops
 from keras_seqlayers.convert.prepare.load import load_graph
 from keras_seqlayers.convert.verify import diagnosis, samples
@@ -158,7 +158,8 @@ def test_given_data():
 
 @one_backend
 def test_every_op_that_imports_can_be_checked_and_none_has_effects():
-    assert {op for op in supported_ops() if op_def(op)} - set(CHECKS) <= PURE_OPS
+    replaced = {*CHECKS, *CUDNN_OPS, *CANONICAL_OPS}
+    assert {op for op in supported_ops() if op_def(op)} - replaced <= PURE_OPS
     # These hold state only for the length of one run; bodies are vetted op by op.
     stateful = {op for op in PURE_OPS if op_def(op).is_stateful}
     assert {op for op in stateful if not op.startswith("TensorArray")} == {"If", "While"}

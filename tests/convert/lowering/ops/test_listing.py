@@ -12,6 +12,7 @@ from keras_seqlayers.convert.lowering.ops import OPS
 PAGE = Path(__file__).parents[4] / "docs" / "ops.md"
 FAMILIES = {
     "recurrent": "Recurrent",
+    "cudnn": "cuDNN",
     "networks": "Convolution, pooling, normalisation",
     "audio": "Audio",
     "arithmetic": "Arithmetic, reductions, products",

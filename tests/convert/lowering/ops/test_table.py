@@ -4,6 +4,7 @@ import tensorflow as tf
 
 import keras_seqlayers as ksl
 from keras_seqlayers.convert.graph.pure_ops import PURE_OPS
+from keras_seqlayers.convert.graph.tracing import CANONICAL_OPS, CUDNN_OPS
 from keras_seqlayers.convert.importer import supported_ops
 from keras_seqlayers.convert.lowering.ops import OPS
 from tests.convert.lowering.ops.cases import CASES, IMAGE, X
@@ -11,6 +12,7 @@ from tests.convert.oracle import Written, assert_equal, bare, compiled, variable
 
 # Those that the reader makes out of idioms, and one that computes nothing.
 TESTED_IN_GRAPHS = {"Dropout", "BatchNormalization", "NoOp"}
+TESTED_IN_GRAPHS |= {*CUDNN_OPS, *CANONICAL_OPS}  # these have no CPU kernel
 REMOVED_BY_THE_READER = {"CheckNumerics", "PlaceholderWithDefault"}
 
 

@@ -137,7 +137,7 @@ def _describe(graph: Graph, found: Inspection, is_prepared: bool) -> None:
         else:
             found.changes += map(asdict, report.changes)
             # Only the import finds spelled-out cells, and it has no layer for one left in a loop.
-            found.lstms = max(list(map(_layer_entry, report.lstms)), found.lstms, key=len)
+            found.lstms = max(found.lstms, list(map(_layer_entry, report.lstms)), key=len)
             for tensor, built in zip(tensors, report.inputs + report.outputs, strict=True):
                 tensor["shape"] = built.shape
 

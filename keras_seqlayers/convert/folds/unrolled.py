@@ -8,7 +8,7 @@ from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.cells import find_cells
 from keras_seqlayers.convert.symbolic.constants import scalar
 from keras_seqlayers.convert.symbolic.joined_states import take_apart
-from keras_seqlayers.convert.symbolic.patterns import as_guard
+from keras_seqlayers.convert.symbolic.patterns import as_latch
 from keras_seqlayers.convert.symbolic.recurrence import (
     CS,
     FINAL_C,
@@ -99,17 +99,17 @@ def _kernel(cell: Value) -> Value:
 def _link(value: Value) -> tuple[Value, bool] | None:
     """The like cell whose state this one starts from, and whether ended rows skip that cell."""
     cell = LSTM.of(value)
-    guards = as_guard(cell.h), as_guard(cell.c)
+    latches = as_latch(cell.h), as_latch(cell.c)
     h, c = (
-        guard.fresh if guard else state
-        for guard, state in zip(guards, (cell.h, cell.c), strict=True)
+        latch.fresh if latch else state
+        for latch, state in zip(latches, (cell.h, cell.c), strict=True)
     )
-    if not (found := lstm_result(h, "lstm_cell")) or bool(guards[0]) != bool(guards[1]):
+    if not (found := lstm_result(h, "lstm_cell")) or bool(latches[0]) != bool(latches[1]):
         return None
     before = found[0]
     alike = (before.weights, before.options) == (cell.weights, cell.options)
     is_state = found[1] == H and c == h.altered(index=CS)
-    return (h.args[0], bool(guards[0])) if alike and is_state else None
+    return (h.args[0], bool(latches[0])) if alike and is_state else None
 
 
 def _feed_themselves(order: list[Value], links: dict[Value, tuple[Value, bool]]) -> set[Value]:
@@ -131,33 +131,33 @@ def _lengths(
     """The lengths at which rows leave the chain, ABSENT if none do, or None if it is no LSTM."""
     if not any(links[cell][1] for cell in chain[1:]):
         return ABSENT
-    guard = as_guard(LSTM.of(chain[1]).h)
-    if not guard:
+    latch = as_latch(LSTM.of(chain[1]).h)
+    if not latch:
         return None
     for step, value in enumerate(chain):
-        if not _is_seen_only_while_real(value, step, guard.lengths, users):
+        if not _is_seen_only_while_real(value, step, latch.lengths, users):
             return None
         if step and not all(map(_holds, value.args[1:3], chain[step - 1].args[1:3])):
             return None
-    return guard.lengths
+    return latch.lengths
 
 
 def _holds(value: Value, state: Value) -> bool:
-    """Whether `value` is a guard that leaves ended rows with this state."""
-    guard = as_guard(value)
-    return guard is not None and (guard.held == state or (is_zero(guard.held) and is_zero(state)))
+    """Whether `value` is a latch that leaves ended rows with this state."""
+    latch = as_latch(value)
+    return latch is not None and (latch.held == state or (is_zero(latch.held) and is_zero(state)))
 
 
 def _is_seen_only_while_real(
     cell: Value, step: int, lengths: Value, users: dict[Value, list[Value]]
 ) -> bool:
-    """Whether every way from a cell's results keeps rows apart, until a guard drops ended ones."""
+    """Whether every way from a cell's results keeps rows apart, until a latch drops ended ones."""
     pending, seen = [cell], {cell}
     for value in pending:
         for user in users[value]:
-            guard = as_guard(user)
-            if guard and guard.fresh == value != guard.held:
-                if (scalar(guard.step), guard.lengths) != (step, lengths):
+            latch = as_latch(user)
+            if latch and latch.fresh == value != latch.held:
+                if (scalar(latch.step), latch.lengths) != (step, lengths):
                     return False
             elif not _keeps_rows(user, value):
                 return False
@@ -186,8 +186,8 @@ def _as_lstm(
             replacements[result] = build.take(lstm.result(index), step, 1)
             final = {H: FINAL_H, CS: FINAL_C}.get(index) if cell is chain[-1] else None
             for user in users[result] if lengths is not ABSENT else ():
-                guard = as_guard(user)
-                if guard and is_zero(guard.held):
+                latch = as_latch(user)
+                if latch and is_zero(latch.held):
                     replacements[user] = result
                 elif final and _holds(user, cell.args[1 if index == H else 2]):
                     replacements[user] = lstm.result(final)
@@ -217,12 +217,12 @@ def _as_sequence(steps: Sequence[Value], budget: int) -> Value | None:
     if first.op in ("take", "slice") or (first.op == "reshape" and first.args[0].op == "slice"):
         backwards = None if (whole := _cut_into(steps)) else _cut_into(steps[::-1])
         return build.flip(backwards, 0) if backwards else whole
-    if guards := [guard for guard in map(as_guard, steps) if guard and is_zero(guard.held)]:
-        wanted = [(index, guards[0].lengths) for index in range(len(steps))]
-        alike = [(scalar(guard.step), guard.lengths) for guard in guards] == wanted
-        fresh = alike and _as_sequence([guard.fresh for guard in guards], budget - 1)
+    if latches := [latch for latch in map(as_latch, steps) if latch and is_zero(latch.held)]:
+        wanted = [(index, latches[0].lengths) for index in range(len(steps))]
+        alike = [(scalar(latch.step), latch.lengths) for latch in latches] == wanted
+        fresh = alike and _as_sequence([latch.fresh for latch in latches], budget - 1)
         fits = fresh and fresh.shape[1:] == first.shape
-        return zero_padding(fresh, guards[0].lengths) if fresh and fits else None
+        return zero_padding(fresh, latches[0].lengths) if fresh and fits else None
     if not (is_pointwise(first) or first.op in ("matmul", "concatenate")) or any(
         ({**step.params, "name": ""}, len(step.args))
         != ({**first.params, "name": ""}, len(first.args))

@@ -8,7 +8,7 @@ from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.constants import scalar
 from keras_seqlayers.convert.symbolic.patterns import (
     as_comparison,
-    as_guard,
+    as_latch,
     reduced_lengths,
     uncast,
 )
@@ -74,8 +74,8 @@ def _is_shortcut(predicate: Value, otherwise: Value, then: Value) -> bool:
 
     `static_rnn` does that at every step: past the longest row, and before the shortest.
     """
-    comparison, guard = as_comparison(predicate), as_guard(otherwise)
-    if not comparison or not guard or uncast(comparison.smaller) != guard.step:
+    comparison, latch = as_comparison(predicate), as_latch(otherwise)
+    if not comparison or not latch or uncast(comparison.smaller) != latch.step:
         return False
-    extreme, chosen = ("min", guard.fresh) if comparison.holds else ("max", guard.held)
-    return then == chosen and reduced_lengths(comparison.larger, extreme) == guard.lengths
+    extreme, chosen = ("min", latch.fresh) if comparison.holds else ("max", latch.held)
+    return then == chosen and reduced_lengths(comparison.larger, extreme) == latch.lengths

@@ -5,7 +5,7 @@ from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.axes import named
 from keras_seqlayers.convert.symbolic.cells import find_cells
 from keras_seqlayers.convert.symbolic.joined_states import cut_like, parts_of, take_apart
-from keras_seqlayers.convert.symbolic.patterns import as_guard, restates_size
+from keras_seqlayers.convert.symbolic.patterns import as_latch, restates_size
 from keras_seqlayers.convert.symbolic.recurrence import (
     CS,
     FINAL_C,
@@ -48,7 +48,7 @@ def lift_loop(
     read = set(body) if sizes.least(length, filled=True) else updates.keys()
     last = {s: carried.pop(s) for s in updates if s not in read and s not in joined}
     outputs = values[len(updates) :]
-    if not (lifted := _lift_guarded(loop, length, carried, [*outputs, *last.values()])):
+    if not (lifted := _lift_latched(loop, length, carried, [*outputs, *last.values()])):
         return None
     finals, stacks = lifted
     finals |= zip(last, (build.take(y, -1, 0) for y in stacks[len(outputs) :]), strict=True)
@@ -59,21 +59,21 @@ def lift_loop(
 
 def _pieces(loop: Loop, state: Value, update: Value) -> list[Value]:
     """A state for each of the matrices that this one holds side by side."""
-    guard = as_guard(update)
-    parts = parts_of(guard.fresh if guard else update)
+    latch = as_latch(update)
+    parts = parts_of(latch.fresh if latch else update)
     if len(parts) == 1 or state.shape[1:] != update.shape[1:]:
         return [state]
     initials = enumerate(cut_like(state.args[0], parts))
     return [loop.state(state["index"], first).altered(part=part) for part, first in initials]
 
 
-def _lift_guarded(
+def _lift_latched(
     loop: Loop, length: Dim, updates: dict[Value, Value], outputs: list[Value]
 ) -> _Lifted | None:
     """Lifts the real steps, and puts back what the loop gives for rows that idle."""
     if mask := find_mask(updates, outputs):
         return _lift_masked(loop, length, updates, outputs, mask)
-    lengths, updates, outputs = _without_guards(loop, updates, outputs)
+    lengths, updates, outputs = _without_latches(loop, updates, outputs)
     if not (lifted := _lift_cells(loop, length, updates, outputs, lengths)):
         return None
     pairs = zip(outputs, lifted[1], strict=True)
@@ -147,20 +147,20 @@ def _unsized(state: Value) -> Value:
     return state.args[0] if restates_size(state) else state
 
 
-def _without_guards(
+def _without_latches(
     loop: Loop, updates: dict[Value, Value], outputs: list[Value]
 ) -> tuple[Value, dict[Value, Value], list[Value]]:
     """The lengths and the real steps' values, if past one set of lengths all rows idle."""
-    guards = [guard for guard in map(as_guard, [*updates.values(), *outputs]) if guard]
-    if len(guards) == len(updates) + len(outputs) > 0:
-        lengths, held = guards[0].lengths, [guard.held for guard in guards]
+    latches = [latch for latch in map(as_latch, [*updates.values(), *outputs]) if latch]
+    if len(latches) == len(updates) + len(outputs) > 0:
+        lengths, held = latches[0].lengths, [latch.held for latch in latches]
         if (
-            all((guard.step, guard.lengths) == (loop.counter, lengths) for guard in guards)
+            all((latch.step, latch.lengths) == (loop.counter, lengths) for latch in latches)
             and loop.scope not in lengths.scopes
             and held[: len(updates)] == list(updates)
             and all(map(is_zero, held[len(updates) :]))
         ):
-            fresh = [guard.fresh for guard in guards]
+            fresh = [latch.fresh for latch in latches]
             return lengths, dict(zip(updates, fresh, strict=False)), fresh[len(updates) :]
     return ABSENT, updates, outputs
 

@@ -15,7 +15,7 @@ from keras_seqlayers.convert.symbolic.constants import constant, scalar
 from keras_seqlayers.convert.symbolic.measured import width_of
 from keras_seqlayers.convert.symbolic.patterns import (
     as_comparison,
-    as_guard,
+    as_latch,
     reduced_lengths,
     uncast,
     without_floor,
@@ -271,9 +271,9 @@ def _changes_nothing(
     lengths = reduced_lengths(without_floor(bound))
 
     def held(value: Value) -> Value | None:
-        guard = as_guard(value)
+        latch = as_latch(value)
         return (
-            guard.held if guard and (guard.step, guard.lengths) == (loop.counter, lengths) else None
+            latch.held if latch and (latch.step, latch.lengths) == (loop.counter, lengths) else None
         )
 
     return all(held(new) == state for state, new in updates.items()) and all(

@@ -29,7 +29,7 @@ def find_momenta(graph: Graph) -> dict[str, float]:
     return {each.variable.name: each.momentum for each in find_averages(graph) if each.momentum}
 
 
-def fold_batch_norms(graph: Graph, momenta: Mapping[str, float]) -> None:
+def mark_batch_norms(graph: Graph, momenta: Mapping[str, float]) -> None:
     """Makes a `BatchNormalization` node of each normalisation by constant statistics."""
     constants = Constants(graph)
     used = {ref for node in graph.nodes.values() for ref in node.inputs}.union(graph.outputs)

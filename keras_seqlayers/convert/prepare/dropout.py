@@ -23,14 +23,14 @@ _OFF = "Dropout with a rate of {rate:.3g} is off, except in training"
 _IDLE = "Draws no random numbers for a mask that keeps everything"
 
 
-def fold_dropout(graph: Graph, settings: Sequence[Ref], ledger: Ledger) -> dict[Ref, np.ndarray]:
+def mark_dropout(graph: Graph, settings: Sequence[Ref], ledger: Ledger) -> dict[Ref, np.ndarray]:
     """Makes `Dropout` nodes, which also absorb the cond on a flag that turns them on and off.
 
     Returns, for each of the `settings` that gives one of them its rate, the value that means none.
     """
     scopes = list(Constants(graph).scopes())
-    folded = [_fold(constants) for constants in scopes]
-    masks = [list(found.values()) for found in folded]
+    marked = [_mark(constants) for constants in scopes]
+    masks = [list(found.values()) for found in marked]
     off = {
         ref: value
         for ref in (settings if any(masks) else ())
@@ -44,7 +44,7 @@ def fold_dropout(graph: Graph, settings: Sequence[Ref], ledger: Ledger) -> dict[
             Give(graph.in_file(ref), value),
         )
     for constants, found, when_off in zip(
-        scopes, folded, list(Constants(graph, off).scopes()), strict=True
+        scopes, marked, list(Constants(graph, off).scopes()), strict=True
     ):
         scope = constants.graph
         for name, mask in found.items():
@@ -66,7 +66,7 @@ def _draws(graph: Graph) -> bool:
     return any(node.op in UNIFORM_OPS for node in graph.nodes.values())
 
 
-def _fold(constants: Constants) -> dict[str, Mask]:
+def _mark(constants: Constants) -> dict[str, Mask]:
     """Rewrites one scope. Returns the mask of each new `Dropout`."""
     graph = constants.graph
     nodes = graph.upstream(graph.outputs, controls=True) if _draws(graph) else []

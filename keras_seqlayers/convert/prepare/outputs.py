@@ -27,7 +27,7 @@ _TRAINING_OPS = re.compile(
 )
 # With these a loss or a metric starts, before it meets the labels.
 _SCORING_OPS = ("ArgMax", "TopKV2", "Round", "Greater", "GreaterEqual", "Log", "Minimum")
-_GUARD_OPS = ("Switch", "Identity", "Merge", "Assert")
+_AROUND_ASSERTS = ("Switch", "Identity", "Merge", "Assert")
 _VIEWS = ("Cast", "Reshape", "Squeeze", "ExpandDims", "Identity", "Switch")
 _GRADIENTS = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/")
 _MOST_ENDS = 256
@@ -53,8 +53,8 @@ def _inner_nodes(node: Node) -> Iterator[Node]:
 
 
 def _asserts(node: Node) -> bool:
-    is_guard = node.op in IF_OPS and set(node.dtypes) <= {"bool"}
-    return any(each.op == "Assert" for each in (_inner_nodes(node) if is_guard else [node]))
+    is_check = node.op in IF_OPS and set(node.dtypes) <= {"bool"}
+    return any(each.op == "Assert" for each in (_inner_nodes(node) if is_check else [node]))
 
 
 class _Search:
@@ -79,7 +79,7 @@ class _Search:
         graph, consumers = self.graph, self.consumers
         asserts = [node for node in graph.nodes.values() if _asserts(node)]
         pending = [graph.origin(node.inputs[0], CARRIERS).node for node in asserts]
-        others = {node.op for node in graph.nodes.values()}.difference(_GUARD_OPS)
+        others = {node.op for node in graph.nodes.values()}.difference(_AROUND_ASSERTS)
         found = downstream(consumers, [*pending, *(node.name for node in asserts)], others)
         for name in pending:
             for node in map(graph.producer, graph.nodes[name].inputs):

@@ -107,9 +107,9 @@ def _prepare(source: Source, options: Options, ledger: Ledger) -> Prepared:
     momenta = batch_norm.find_momenta(graph)
     rates = [*given, *defaults, *variables.frozen_scalars(graph)]
     # Before conds, to see dropout in a branch that is off; after, for a rate that a cond picks.
-    off_values = dropout.fold_dropout(graph, rates, ledger)
+    off_values = dropout.mark_dropout(graph, rates, ledger)
     conds.resolve_conds(graph, off_values)
-    off_values |= dropout.fold_dropout(graph, rates, ledger)
+    off_values |= dropout.mark_dropout(graph, rates, ledger)
 
     declared = graph.inputs
     try:
@@ -138,7 +138,7 @@ def _prepare(source: Source, options: Options, ledger: Ledger) -> Prepared:
     cudnn.list_stacks(graph, ledger)
 
     partitions.join_partitions(graph)
-    batch_norm.fold_batch_norms(graph, momenta)
+    batch_norm.mark_batch_norms(graph, momenta)
     return Prepared(graph, ledger, constants)
 
 

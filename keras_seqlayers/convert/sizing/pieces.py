@@ -3,7 +3,7 @@
 from keras_seqlayers.convert.free_sizes import Axis, Pieces
 from keras_seqlayers.convert.sizing.places import Freed
 from keras_seqlayers.convert.sizing.steps import FreeSteps
-from keras_seqlayers.convert.symbolic.patterns import as_guard
+from keras_seqlayers.convert.symbolic.patterns import as_latch
 from keras_seqlayers.convert.symbolic.recurrence import FINAL_C, FINAL_H, LSTM, scan_parts
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, item, walk
 
@@ -65,6 +65,6 @@ def _ends_at_lengths(value: Value, sweep: FreeSteps) -> bool:
         lengths = [value.args[3]]
     else:
         lengths = [
-            guard.lengths if guard else ABSENT for guard in map(as_guard, scan_parts(value)[1])
+            latch.lengths if latch else ABSENT for latch in map(as_latch, scan_parts(value)[1])
         ]
     return all(each in sweep.counts.of for each in lengths)

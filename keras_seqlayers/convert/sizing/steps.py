@@ -40,7 +40,7 @@ class FreeSteps(Sweep):
         if not freed.places:
             self.counts.follow(value)
         if value.op in ("less", "less_equal", "greater", "greater_equal"):
-            self._note_guard(value)
+            self._note_latch(value)
         return freed
 
     def along(self, value: Value, args: list[Freed], axes: list[tuple[int, int]]) -> Freed:
@@ -80,7 +80,7 @@ class FreeSteps(Sweep):
             for arg in value.args if value.op in ("multiply", "divide") else ():
                 self.counts.refuse_length(value, arg, [steps])
 
-    def _note_guard(self, comparison: Value) -> None:
+    def _note_latch(self, comparison: Value) -> None:
         for one, other in comparison.args, comparison.args[::-1]:
             if one in self.counts.of and one.scopes:  # a loop's counter
                 self.counts.mark(other, self.counts.of[one])

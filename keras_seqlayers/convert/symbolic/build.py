@@ -1,4 +1,4 @@
-"""Making values. Constants are folded and steps that change nothing are dropped on the way."""
+"""Making values. Constants are evaluated and steps that change nothing are dropped on the way."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.axes import named
-from keras_seqlayers.convert.symbolic.constants import constant, fold
+from keras_seqlayers.convert.symbolic.constants import constant, evaluate
 from keras_seqlayers.convert.symbolic.rules import RULES, is_along_axis, is_pointwise, is_row_by_row
 from keras_seqlayers.convert.symbolic.shapes import with_size
 from keras_seqlayers.convert.symbolic.sizes import Dim
@@ -19,7 +19,7 @@ def make(op: str, *args: Value, **params: Any) -> Value:
     shape, dtype = infer(*args, **params)
     if any(isinstance(size, int) and size < 0 for size in shape):
         raise RefusedError(f"its result would have the shape {sizes.known(shape)}")
-    return fold(_shorten(Value(op, args, shape, dtype, params)))
+    return evaluate(_shorten(Value(op, args, shape, dtype, params)))
 
 
 def _shorten(value: Value) -> Value:

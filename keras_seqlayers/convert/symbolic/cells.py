@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.constants import REARRANGE, scalar, uniform
-from keras_seqlayers.convert.symbolic.patterns import as_guard, restates_size
+from keras_seqlayers.convert.symbolic.patterns import as_latch, restates_size
 from keras_seqlayers.convert.symbolic.recurrence import CS, LSTM, H
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, give_name
 
@@ -73,8 +73,8 @@ def find_cells(values: Iterable[Value]) -> dict[Value, Value]:
 
 
 def _fresh(state: Value) -> Value:
-    guard = as_guard(state)
-    return _unsized(guard.fresh if guard else state)
+    latch = as_latch(state)
+    return _unsized(latch.fresh if latch else state)
 
 
 def _unsized(value: Value) -> Value:

@@ -11,7 +11,7 @@ from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.sizes import Dim, Size
 from keras_seqlayers.convert.symbolic.values import Value, walk
 
-MAX_FOLDED_ELEMENTS = 4096
+MAX_EVALUATED_ELEMENTS = 4096
 
 
 def constant(data: Any, dtype: str = "int32") -> Value:
@@ -113,12 +113,12 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
-def fold(value: Value) -> Value:
+def evaluate(value: Value) -> Value:
     """`value` as a constant if it is a small one, else as it is."""
     if not all(arg.op == "constant" for arg in value.args) or _has_size(value.params.values()):
         return value
     count = sizes.product(value.shape)
-    if _has_size(value.shape) or not isinstance(count, int) or count > MAX_FOLDED_ELEMENTS:
+    if _has_size(value.shape) or not isinstance(count, int) or count > MAX_EVALUATED_ELEMENTS:
         return value
     arrays = [arg.data for arg in value.args]
     if any(array.dtype == object for array in arrays):

@@ -4,7 +4,7 @@ from itertools import accumulate, pairwise
 
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.constants import uniform
-from keras_seqlayers.convert.symbolic.patterns import as_guard
+from keras_seqlayers.convert.symbolic.patterns import as_latch
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import Value
 
@@ -32,15 +32,15 @@ def cut_like(state: Value, parts: list[Value]) -> list[Value]:
 
 
 def take_apart(value: Value) -> Value | None:
-    """A rule that moves a join past the guards after it, and cancels it against the cuts."""
+    """A rule that moves a join past the latches after it, and cancels it against the cuts."""
     if value.rank != 2:
         return None
     if value.op == "slice" and (value["axis"], value["step"]) == (1, 1):
         return _piece(value, *value.args)
-    guard = as_guard(value)
-    if not guard or not _is_joined(guard.fresh) or guard.held.shape[1:] != guard.fresh.shape[1:]:
+    latch = as_latch(value)
+    if not latch or not _is_joined(latch.fresh) or latch.held.shape[1:] != latch.fresh.shape[1:]:
         return None
-    condition, parts = value.args[0], parts_of(guard.fresh)
+    condition, parts = value.args[0], parts_of(latch.fresh)
     if value.op == "where" and condition.shape[-1:] != (1,):
         return None
     sides = zip(*(cut_like(side, parts) for side in value.args[1:]), strict=True)

@@ -141,7 +141,7 @@ def mask_lengths(
     return _lengths_along(comparison.larger, source, places, batch_axis)
 
 
-class Guard(NamedTuple):
+class Latch(NamedTuple):
     """Rows for which `step < lengths` take `fresh`, and the others `held`."""
 
     step: Value
@@ -150,7 +150,7 @@ class Guard(NamedTuple):
     held: Value
 
 
-def as_guard(value: Value) -> Guard | None:
+def as_latch(value: Value) -> Latch | None:
     if value.op not in ("select", "where"):
         return None
     condition, x, y = value.args
@@ -162,7 +162,7 @@ def as_guard(value: Value) -> Guard | None:
     if not lengths:
         return None
     fresh, held = (x, y) if comparison.holds else (y, x)
-    return Guard(uncast(comparison.smaller), lengths, fresh, held)
+    return Latch(uncast(comparison.smaller), lengths, fresh, held)
 
 
 def reduced_lengths(value: Value, op: str = "max") -> Value | None:

@@ -125,7 +125,7 @@ def misplace_the_constants(graph):
     first.controls, second.controls = second.controls, first.controls
 
 
-@breaks("dropout.fold_dropout", written(lambda x: tf.nn.dropout(x * 3, 0.25)))
+@breaks("dropout.mark_dropout", written(lambda x: tf.nn.dropout(x * 3, 0.25)))
 def drop_out_the_wrong_tensor(graph):
     nodes(graph, "Dropout")[0].inputs = [Ref("x")]
 
@@ -141,7 +141,7 @@ def swap_the_statistics(graph):
     norm.inputs[3:] = norm.inputs[:2:-1]
 
 
-@breaks("batch_norm.fold_batch_norms", stored("training", constants={"is_training": False}))
+@breaks("batch_norm.mark_batch_norms", stored("training", constants={"is_training": False}))
 def mistake_epsilon(graph):
     nodes(graph, "BatchNormalization")[-1].attrs["epsilon"] *= 10
 

@@ -22,6 +22,7 @@ from speech import deepspeech, tones
 import keras_seqlayers as ksl
 
 BATCH = 8
+LONGEST_HEADER = 1024  # bytes
 
 
 def read_wav(path, wanted_rate):
@@ -30,6 +31,8 @@ def read_wav(path, wanted_rate):
         rate, data = wavfile.read(path)
     except (OSError, ValueError, struct.error, UnboundLocalError) as error:  # the last: no samples
         sys.exit(f"{path} is not a WAV file of integer or floating-point samples: {error}")
+    if not data.size and Path(path).stat().st_size > LONGEST_HEADER:
+        sys.exit(f"{path} is an unfinished recording: its header says that it has no samples.")
     if data.dtype.kind in "iu":
         half = 2.0 ** (8 * data.itemsize - 1)
         data = data / half - (data.dtype.kind == "u")
@@ -89,7 +92,9 @@ def main():
         texts = transcribe(args.graph, args.wavs, args.alphabet)
         for path, text in zip(args.wavs, texts, strict=True):
             print(f"{path}: {text}")
-    except (ksl.GraphImportError, OSError) as error:
+    except ksl.GraphImportError as error:
+        sys.exit(f"{error}\nThis program takes the streaming export of DeepSpeech 0.5 or later.")
+    except OSError as error:
         sys.exit(str(error))
 
 

@@ -66,7 +66,7 @@ def test_what_is_no_wav_is_named(example, content):
         example.read_wav("song.wav", 16000)
 
 
-def test_release_0_5_has_its_state_in_variables_and_no_metadata(example, run, graph_def):
+def test_release_0_5_has_its_state_in_variables_and_no_alphabet(example, run, graph_def):
     with tf.Graph().as_default() as graph:
         names = [f"previous_state_{part}" for part in "ch"]
         states = {n: v1.get_variable(n, [1, 48], use_resource=False) for n in names}
@@ -87,6 +87,9 @@ def test_release_0_5_has_its_state_in_variables_and_no_metadata(example, run, gr
     old = v1.graph_util.extract_sub_graph(
         graph.as_graph_def(), ["logits", "mfccs", "initialize_state"]
     )
+    settings = old.node.add(name="model_metadata", op="NoOp").attr
+    for name, value in ("sample_rate", 16000), ("feature_win_len", 32), ("feature_win_step", 20):
+        settings[name].i = value
     Path("old.pb").write_bytes(old.SerializeToString())
     Path("alphabet.txt").write_text("\n".join(["# A comment", *example.tones.ALPHABET, ""]))
     for text in ("one", "and two"):

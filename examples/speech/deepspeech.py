@@ -34,12 +34,17 @@ class Features:
 
     def __init__(self, path):
         self.model = ksl.import_tf_graph(path, inputs={"input_samples": (None,)}, outputs=["mfccs"])
-        self.rate = self._setting("sample_rate", 16000)
-        self.window = self.rate * self._setting("feature_win_len", 32) // 1000
-        self.stride = self.rate * self._setting("feature_win_step", 20) // 1000
+        self.rate = self._setting("sample_rate")
+        self.window = self.rate * self._setting("feature_win_len") // 1000
+        self.stride = self.rate * self._setting("feature_win_step") // 1000
 
-    def _setting(self, name, in_release_0_5):
-        return np.asarray(self.model.constants.get(f"metadata_{name}", in_release_0_5)).item()
+    def _setting(self, name):
+        """Release 0.5 keeps these as the attributes of one node."""
+        constants = self.model.import_report.constants
+        for key in f"metadata_{name}", f"model_metadata/{name}":
+            if key in constants:
+                return constants[key].item()
+        raise ksl.GraphImportError(f"The graph does not say what its {name} is.")
 
     def __call__(self, recordings):
         """The padded windows of some arrays of samples, and how many each has."""

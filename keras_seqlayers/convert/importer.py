@@ -19,7 +19,7 @@ from keras_seqlayers.convert.prepare.load import load_prepared
 from keras_seqlayers.convert.report import Change, ImportReport, LSTMReport, TensorReport
 from keras_seqlayers.convert.sizing.choice import settle_sizes
 from keras_seqlayers.convert.symbolic import build, sizes
-from keras_seqlayers.convert.symbolic.values import Value, give_name
+from keras_seqlayers.convert.symbolic.values import Value, give_name, walk
 from keras_seqlayers.layers.bidirectional import Bidirectional
 from keras_seqlayers.layers.block_lstm import BlockLSTM
 from keras_seqlayers.runtime.imported_model import ImportedModel
@@ -126,6 +126,9 @@ def convert_graph(
             model = keras.Model(*tensors, name="imported")
 
     changes += tuple(sized.changes)
+    if filled := [v.name for v in walk(outputs) if v.params.get("is_filled") and v["trainable"]]:
+        description = "Trains this vector of an LSTM, where the file has a constant or none"
+        changes += (Change("weight", description, tuple(filled)),)
     if sized.rounded:
         description = "Computes in single precision, where the graph has float64"
         changes += (Change("precision", description, tuple(sized.rounded)),)

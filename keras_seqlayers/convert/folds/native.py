@@ -60,7 +60,9 @@ def _with_layers(outputs: list[Value], *, share: bool) -> list[Value]:
             if len(calls) > 1 and not share:
                 continue
             if calls[0].op == "lstm":
-                lstms += [calls] if value == calls[0].args[4] else []
+                # A layer trains all its weights or none.
+                trains = {weight.params.get("trainable") for weight in calls[0].args[4:]}
+                lstms += [calls] if value == calls[0].args[4] and len(trains) == 1 else []
             elif not _is_unrolled(calls):
                 replacements |= _weighted(value, users)
         elif not value.scopes and (plan := _weightless(value)):

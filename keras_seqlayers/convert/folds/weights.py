@@ -47,7 +47,9 @@ def _own_filled_weights(value: Value) -> Value | None:
         if not is_variable and (number := uniform(vector)) is not None:
             array = np.full(np.array(vector.shape, int), number, vector.dtype)
             name = f"{kernel.name}/filled_{index}"
-            vectors[index] = weight(name, array, False if is_frozen else None)
+            vectors[index] = weight(name, array, False if is_frozen else None).altered(
+                is_filled=True
+            )
     return value.altered([*value.args[: -len(vectors)], *vectors])
 
 

@@ -1,12 +1,14 @@
 """Finds dropout by its arithmetic: x, times a random mask, divided by the chance of being kept."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from keras_seqlayers.convert.graph.ledger import Draw, Give, Ledger, Scale
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, Shape, const_node
+from keras_seqlayers.convert.graph.places import outermost
 from keras_seqlayers.convert.graph.shapes import infer_shapes
 from keras_seqlayers.convert.graph.tensors import numpy_dtype
 from keras_seqlayers.convert.graph.tracing import (
@@ -72,10 +74,16 @@ def _mark(constants: Constants) -> dict[str, Mask]:
     nodes = graph.upstream(graph.outputs, controls=True) if _draws(graph) else []
     found = [(node, *match) for node in nodes if (match := _match(constants, node))]
     shapes = _noise_shapes(graph, [(x, mask.noise) for _, x, mask in found])
-    masks = {}
+    masks, outside = {}, outermost(graph) if found else set()
+    uses = Counter(mask.noise.name for _, _, mask in found)
     for node, x, mask in found:
         if (noise_shape := shapes.get((x, mask.noise.name), None)) != ():
             attrs = {"rate": round(1 - mask.keep, 6), "noise_shape": noise_shape}
+            # Variational dropout draws once: outside its loop, or for all the unrolled steps.
+            if uses[mask.noise.name] > 1 or (
+                mask.noise.name in outside and node.name not in outside
+            ):
+                attrs["same_each_step"] = True
             node.op, node.inputs, node.attrs, masks[node.name] = "Dropout", [x], attrs, mask
     # A part of one dropout may look like another.
     left = graph.upstream(graph.outputs, controls=True) if masks else []

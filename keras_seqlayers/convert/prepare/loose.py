@@ -34,6 +34,12 @@ def _unread(file: Graph) -> Iterator[tuple[str, np.ndarray]]:
     # Freezing keeps only what was asked for. Other graphs are littered with TensorFlow's own.
     is_pruned = not any(node.op in ("Assert", "RestoreV2") for node in file.nodes.values())
     for name, node in file.nodes.items():
+        for key, value in node.attrs.items() if node.op == "NoOp" else ():  # a carrier of settings
+            if isinstance(value, int | float | str):
+                yield (
+                    f"{name}/{key}",
+                    np.array(value.encode(), object) if isinstance(value, str) else np.array(value),
+                )
         if (
             node.dtypes
             and not consumers[name]

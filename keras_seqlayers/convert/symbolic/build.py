@@ -197,7 +197,9 @@ def batched(value: Value, *args: Value) -> Value:
     added, params = max(arg.rank for arg in args) - value.rank, dict(value.params)
     if is_along_axis(value):
         params |= axis_parameter(value, (axis + added for axis in named(value)))
-    if params.get("noise_shape") is not None:
+    if params.pop("same_each_step", False):
+        params["noise_shape"] = (1,) * added + (params["noise_shape"] or (None,) * value.rank)
+    elif params.get("noise_shape") is not None:
         params["noise_shape"] = (None,) * added + params["noise_shape"]
     return give_name(make(value.op, *args, **params), value.name)
 

@@ -166,8 +166,8 @@ def _as_sum(z: Value, units: int, c: Value) -> _Sum | None:
             if (factor := _without_ones(term.args[0])) in found.products:
                 return None
             found.products[factor] = _uncut(term.args[1], start)
-        elif term.rank == 1 and _is_stored(term) and not found.bias:
-            found.bias = _Columns(term, start)
+        elif term.shape[:-1] in ((), (1,)) and _is_stored(term) and not found.bias:
+            found.bias = _Columns(build.reshape(term, term.shape[-1:]), start)
         else:
             vectors = [vector for vector, other in _operands(term, "multiply") if other == c]
             if found.peephole or not vectors or not _is_stored(vectors[0]):

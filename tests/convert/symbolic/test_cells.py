@@ -1,10 +1,13 @@
 """LSTM steps in plain ops. `test_tf1_models.py` has those that TensorFlow 1.15 itself wrote."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from keras_seqlayers import import_tf_graph
 from tests.convert import recurrent_graphs as rnn
+from tests.convert.files import helpers
 from tests.convert.oracle import (
     Written,
     assert_all_weights_train,
@@ -218,3 +221,31 @@ def test_unrolled_steps_whose_weights_have_another_use_are_left_alone():
         return y * v1.get_default_graph().get_tensor_by_name("cell/w_i/read:0")
 
     assert kinds(Written(function, X, dynamic=1).check()) == ["GraphOps"]
+
+
+@pytest.mark.one_backend
+def test_a_weight_that_the_checkpoint_freezes_stays_frozen(tmp_path):
+    with helpers.session() as opened:
+        kernel, bias = helpers.variable("kernel", 5, 12), helpers.variable("b", 12, trainable=False)
+        tf.identity(helpers.block_lstm(helpers.features(), kernel, bias)[0], "y")
+        opened.run(v1.global_variables_initializer())
+        model = import_tf_graph(helpers.save_checkpoint(opened, tmp_path), outputs=["y"])
+    assert [weight.shape for weight in reloaded(model).trainable_weights] == [(5, 12)]
+
+
+@pytest.mark.one_backend
+@both_forms
+def test_variational_dropout_keeps_its_mask_for_all_steps(run):
+    def function(x):
+        inner, noise = plain_cell(), tf.random.uniform([1, 3])
+
+        def cell(step, state):
+            y, state = inner(step, state)
+            return y / 0.5 * tf.floor(0.5 + noise), state
+
+        return run(cell, x, zeros(x))[0]
+
+    model = Written(function, X, dynamic=1).imported()
+    dropped = [keras.ops.convert_to_numpy(model(X, training=True)) == 0 for _ in range(4)]
+    assert np.any(dropped)
+    assert all((each == each[:1, :1]).all() for each in dropped)

@@ -19,6 +19,7 @@ from keras_seqlayers.convert.symbolic.values import ABSENT, Value, give_name, wa
 
 _PARTS = 8
 _SEEDS = ("seed", "seed2")
+_MODES = ("rnn_mode", "input_mode", "num_proj")
 _OPTIONS = {"forget_bias": 0.0, "cell_clip": None, "gate_order": "ifco", "go_backwards": False}
 
 
@@ -43,15 +44,12 @@ def _require_plain_lstm(rnn_mode: str, input_mode: str, num_proj: int) -> None:
 @op(
     "CudnnRNNCanonicalToParams",
     "CudnnRNNCanonicalToParamsV2",
-    ignores=[*_SEEDS, "dropout", "direction", "num_params", "num_params_weights"],
+    ignores=[*_SEEDS, "dropout", "direction", "num_params", "num_params_weights", *_MODES],
 )
-def canonical_to_params(
-    *inputs: Value, rnn_mode: str, input_mode: str, num_proj: int = 0, num_params_biases: int = 0
-) -> Canonical:
-    _require_plain_lstm(rnn_mode, input_mode, num_proj)
+def canonical_to_params(*inputs: Value, num_params_biases: int = 0) -> Canonical:
+    """Whether these are an LSTM's parts is for the op that takes them to say."""
     parts = inputs[3:]
-    count = num_params_biases or len(parts) // 2
-    require(len(parts) == 2 * count and not count % _PARTS, "its parts are not those of an LSTM")
+    count = len(parts) - (num_params_biases or len(parts) // 2)
     return Canonical(parts[:count], parts[count:])
 
 
@@ -83,7 +81,8 @@ def _weights(parts: list[Value], units: int) -> tuple[Value, Value]:
 
 def _layers(params: Any, count: int, units: int) -> list[tuple[Value, Value]]:
     if isinstance(params, Canonical):
-        require(len(params.biases) == _PARTS * count, "its parameters do not fit its state")
+        fits = len(params.matrices) == len(params.biases) == _PARTS * count
+        require(fits, "its parameters do not fit its state")
         spans = (slice(index * _PARTS, (index + 1) * _PARTS) for index in range(count))
         return [_weights([*params.matrices[at], *params.biases[at]], units) for at in spans]
     # Keras relies on the layout of one LSTM. Only cuDNN knows how it arranges several.

@@ -270,9 +270,18 @@ def _moments(x: Value, channel_axis: int) -> tuple[Value, Value, Value]:
 
 
 @op("Dropout")
-def dropout(x: Value, *, rate: float, noise_shape: Sequence[int | None] | None, name: str) -> Value:
+def dropout(
+    x: Value,
+    *,
+    rate: float,
+    noise_shape: Sequence[int | None] | None,
+    same_each_step: bool = False,
+    name: str,
+) -> Value:
     shape = None if noise_shape is None else (1,) * (x.rank - len(noise_shape)) + tuple(noise_shape)
-    return make("dropout", x, rate=float(rate), noise_shape=shape, name=name)
+    return make(
+        "dropout", x, rate=float(rate), noise_shape=shape, same_each_step=same_each_step, name=name
+    )
 
 
 @op("LRN")

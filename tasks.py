@@ -61,7 +61,7 @@ def test():
             is_quick = backend == "jax" and part in ("layers", "padding")
             variables = {"KERAS_BACKEND": backend} | (QUICK_XLA if is_quick else {})
             suites[f"{part} on {backend}"] = variables, [*per_backend, *arguments]
-    folders = ["tests/layers", "tests/lstm", "tests/padding", "tests/stored"]
+    folders = ["tests/layers", "tests/lstm", "tests/padding", "tests/stored", "tests/training"]
     suites["Keras 3.15"] = oldest, [*per_backend, *folders]
     run_suites(suites)
 

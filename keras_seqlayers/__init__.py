@@ -1,11 +1,14 @@
 """Padding-safe sequence layers for Keras 3, and an importer for TensorFlow BlockLSTM graphs."""
 
+from keras_seqlayers import losses, metrics
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.importer import import_tf_graph
 from keras_seqlayers.convert.verify.check import verify_import
 from keras_seqlayers.export import exporting
 from keras_seqlayers.layers.bidirectional import Bidirectional
 from keras_seqlayers.layers.block_lstm import BlockLSTM
+from keras_seqlayers.layers.block_lstm_cell import BlockLSTMCell
+from keras_seqlayers.layers.ctc_decode import CTCDecode
 from keras_seqlayers.layers.last_time_step import LastTimeStep
 from keras_seqlayers.layers.mask_zero import MaskZero
 from keras_seqlayers.layers.time_distributed import TimeDistributedFF
@@ -17,6 +20,8 @@ from keras_seqlayers.padding.models.conversion import from_keras
 __all__ = [
     "Bidirectional",
     "BlockLSTM",
+    "BlockLSTMCell",
+    "CTCDecode",
     "GraphImportError",
     "LastTimeStep",
     "MaskZero",
@@ -26,6 +31,8 @@ __all__ = [
     "exporting",
     "from_keras",
     "import_tf_graph",
+    "losses",
+    "metrics",
     "use_accelerators",
     "verify_import",
 ]

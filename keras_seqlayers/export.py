@@ -103,6 +103,18 @@ def guard_state(layer: keras.Layer, sequences: Tensor) -> Tensor:
     return tf.grad_pass_through(lambda x: tf.raw_ops.Snapshot(input=x, name=name))(sequences)
 
 
+def guard_size(tensor: Tensor, axis: int, size: int, message: str) -> Tensor:
+    """`tensor`, with a check at run time if a TensorFlow graph does not know that axis before."""
+    if not is_tensorflow_graph(tensor) or tensor.shape[axis] is not None or is_under_way():
+        return tensor
+    import tensorflow as tf
+
+    with tf.control_dependencies(
+        [tf.debugging.assert_equal(tf.shape(tensor)[axis], size, message)]
+    ):
+        return tf.identity(tensor)
+
+
 def refuse_tracing() -> None:
     """Raises if Torch is recording one call, as if it stood for calls of every size."""
     if keras.backend.backend() != "torch":

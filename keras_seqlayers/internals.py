@@ -1,5 +1,6 @@
 """Every use of Keras that is not public API. The tests run it on the oldest and newest Keras."""
 
+import functools
 import importlib
 import inspect
 from collections.abc import Callable
@@ -7,12 +8,15 @@ from typing import Any, NamedTuple
 
 import keras
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.layers.rnn import dropout_rnn_cell
 
 # Up to 3.15, a model's `training` overrides the one that a layer was given in the graph.
 OUTER_TRAINING_WINS = keras.version().split(".")[:2] == ["3", "15"]
 # There, symmetric padding and the uneven margins of average pooling repeat the entry at the edge.
 REPEATS_EDGES = keras.backend.backend() == "torch" and keras.version().startswith("3.15.")
 NO_MASKS: dict[str, Any] = {"_supports_masking": True, "compute_mask": lambda *_: None}
+# `keras.layers.RNN` tells a cell when a sequence starts and ends only if it is of this class.
+DropoutCell: Any = dropout_rnn_cell.DropoutRNNCell
 
 
 class Node(NamedTuple):
@@ -69,6 +73,31 @@ def running_graphs() -> list[GraphRun]:
             first = next(iter(node.arguments.args), None)
             runs.append(GraphRun(graph, node.operation, id(first), values))
     return runs
+
+
+class TrainingStep(NamedTuple):
+    """JAX's training step, once it has its gradients. `call_again` is its `stateless_call`."""
+
+    outputs: Any
+    call_again: Callable[[], Any]
+
+
+def jax_training_step() -> TrainingStep | None:
+    """The step that is updating its metrics now, if it is Keras's own for JAX."""
+    frame = inspect.currentframe() if keras.backend.backend() == "jax" else None
+    while frame := frame and frame.f_back:
+        if frame.f_code is keras.Model.train_step.__code__ and "y_pred" in frame.f_locals:
+            model, state, x, outputs = (frame.f_locals[k] for k in ("self", "state", "x", "y_pred"))
+            mode = {"training": True} if model._call_has_training_arg else {}
+            forward = functools.partial(model.stateless_call, *state[:2], x, **mode)
+            return TrainingStep(outputs, forward)
+    return None
+
+
+def copy_direction(source: keras.Metric, target: keras.Metric) -> None:
+    """Callbacks such as `EarlyStopping` ask a metric whether higher is better."""
+    if hasattr(source, "_direction"):
+        target._direction = source._direction
 
 
 def run_graph(graph: Any, inputs: Any, stand_in: Callable[[Any], Any]) -> Any:

@@ -72,7 +72,18 @@ def converted():
     return ksl.from_keras(keras.Model([x], ops.mean(y, axis=1) + y[:, -1]))
 
 
+def decoder():
+    x, lengths = keras.Input((None, 3), name="in0"), keras.Input((), dtype="int32", name="in1")
+    scores = ksl.MaskZero(mask_value=np.nan)(x)
+    return keras.Model([x, lengths], ksl.CTCDecode(-1)(scores, sequence_length=lengths))
+
+
+def scores_and_lengths(rng, batch, steps):
+    return [*features(rng, batch, steps), rng.integers(0, steps + 1, batch, "int32")]
+
+
 MODELS = [
+    (decoder, scores_and_lengths),
     (converted, lambda *size: [np.nan_to_num(features(*size)[0], nan=-9)]),
     (classifier, features),
     (nested_tagger, words),

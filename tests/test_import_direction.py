@@ -9,7 +9,10 @@ pytestmark = pytest.mark.one_backend
 
 PACKAGE = Path(__file__).parents[1] / "keras_seqlayers"
 # Each may import only those after it.
-PARTS = ["cli", "convert", "runtime", "padding.models", "layers", "padding", "lstm", "export"]
+PARTS = [
+    *("cli", "convert", "runtime", "padding.models", "losses", "metrics", "layers", "ctc"),
+    *("padding", "lstm", "export"),
+]
 STAGES = [
     *("inspection", "verify", "importer", "sizing", "building", "folds", "lowering", "symbolic"),
     *("prepare", "readers", "graph", "report", "free_sizes", "errors"),

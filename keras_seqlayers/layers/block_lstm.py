@@ -4,12 +4,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import keras
-from keras import constraints, initializers, ops, regularizers
+from keras import initializers, ops
 
 from keras_seqlayers import export, internals, lstm
 from keras_seqlayers.layers import lstm_checks as checks
+from keras_seqlayers.layers.lstm_base import LSTMBase
 from keras_seqlayers.layers.sequence_layer import SequenceLayer
-from keras_seqlayers.lstm.tf_layout import keras_weights
 from keras_seqlayers.padding.formats import (
     AXES,
     check_data_format,
@@ -26,20 +26,26 @@ from keras_seqlayers.padding.timelines import Layout
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.types import Shape, Tensor
 
-_WEIGHT_PREFIXES = ("kernel", "recurrent", "bias", "peephole")
-_WEIGHT_OPTIONS = {
-    "initializer": initializers,
-    "regularizer": regularizers,
-    "constraint": constraints,
-}
-
 
 @register
-class BlockLSTM(SequenceLayer):
+class BlockLSTM(LSTMBase, SequenceLayer):
     """An LSTM with the options and outputs of TensorFlow's `BlockLSTM` op.
 
-    At a masked step the state is held and every output is zero. The weights have the layout of
-    `keras.layers.LSTM`, whose weights this layer takes as they are when `forget_bias=0`.
+    With `z = x @ kernel + h @ recurrent_kernel + bias` cut in four, a step computes:
+
+        i  = sigmoid(z_i + peephole[0] * c)
+        f  = sigmoid(z_f + peephole[1] * c + forget_bias)
+        ci = tanh(z_c)
+        cs = clip(i * ci + f * c)    # the next c
+        o  = sigmoid(z_o + peephole[2] * cs)
+        co = tanh(cs)
+        h  = o * co
+
+    At a masked step the state is held and every output is zero.
+
+    Two defaults differ from those of `keras.layers.LSTM`. `return_sequences` is True. And
+    `forget_bias=1` is added at every step, where Keras starts that part of `bias` at 1. The
+    weights have Keras's layout, so with `forget_bias=0` this layer takes an `LSTM`'s as they are.
 
     Args:
         units: Size of the state and of the output.
@@ -57,17 +63,23 @@ class BlockLSTM(SequenceLayer):
         recurrent_dropout: The same for `h` as it feeds back.
         seed: Seed for dropout.
         data_format: `"channels_last"`, `"channels_first"` or `"time_major"`.
-        kernel_initializer: With the other initializers, regularizers and constraints, as in
-            `keras.layers.LSTM`.
+        **kwargs: `kernel_initializer`, `recurrent_initializer`, `bias_initializer` and
+            `peephole_initializer`, each also with a `_regularizer` and a `_constraint`, as in
+            `keras.layers.LSTM`; and the arguments of any layer.
 
     Call arguments:
         sequences: (batch, time, features), or as `data_format` says.
         initial_state: `[h, c]`, each (batch, units). Zeros by default.
         mask: (batch, time), or (time, batch) for `"time_major"`. False at padding.
-        sequence_length: How many steps count: one integer, or one for each row. It combines
-            with the mask, and the output carries the result. A number or NumPy array outside
-            0 to time is an error; a tensor is clipped to that range.
+        sequence_length: How many steps count: one integer, or one for each row, as (batch,) or
+            (batch, 1). It combines with the mask, and the output carries the result. A number or
+            NumPy array outside 0 to time is an error; a tensor is clipped to that range.
         training: Whether dropout applies.
+
+    Returns:
+        `h` at every step, as (batch, time, units) or as `data_format` says, with the mask. Without
+        `return_sequences` it is the final `h`, (batch, units), and with `return_gates` a dict of
+        seven sequences. With `return_state` the result is `(output, h, c)`.
 
     Example:
         >>> x = np.ones((2, 5, 3))
@@ -94,53 +106,29 @@ class BlockLSTM(SequenceLayer):
         recurrent_dropout: float = 0.0,
         seed: int | None = None,
         data_format: str = "channels_last",
-        kernel_initializer: Any = "glorot_uniform",
-        recurrent_initializer: Any = "orthogonal",
-        bias_initializer: Any = "zeros",
-        peephole_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        recurrent_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        peephole_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        recurrent_constraint: Any = None,
-        bias_constraint: Any = None,
-        peephole_constraint: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            units,
+            forget_bias=forget_bias,
+            cell_clip=cell_clip,
+            use_peephole=use_peephole,
+            dropout=dropout,
+            recurrent_dropout=recurrent_dropout,
+            seed=seed,
+            **kwargs,
+        )
         if return_gates and not return_sequences:
             raise ValueError(
                 "`return_gates=True` needs `return_sequences=True`, since the gates are "
                 "sequences. Received: return_sequences=False"
             )
-        self.units = checks.check_units(units)
-        self.forget_bias = checks.check_number("forget_bias", forget_bias)
-        self.cell_clip = None if cell_clip is None else checks.check_number("cell_clip", cell_clip)
-        self.use_peephole = bool(use_peephole)
         self.return_sequences = bool(return_sequences)
         self.return_state = bool(return_state)
         self.return_gates = bool(return_gates)
         self.go_backwards = bool(go_backwards)
         self.stateful = bool(stateful)
-        self.dropout = checks.check_rate("dropout", dropout)
-        self.recurrent_dropout = checks.check_rate("recurrent_dropout", recurrent_dropout)
-        self.seed = seed
         self.data_format = check_data_format(data_format)
-        self.kernel_initializer = initializers.get(kernel_initializer)
-        self.recurrent_initializer = initializers.get(recurrent_initializer)
-        self.bias_initializer = initializers.get(bias_initializer)
-        self.peephole_initializer = initializers.get(peephole_initializer)
-        self.kernel_regularizer = regularizers.get(kernel_regularizer)
-        self.recurrent_regularizer = regularizers.get(recurrent_regularizer)
-        self.bias_regularizer = regularizers.get(bias_regularizer)
-        self.peephole_regularizer = regularizers.get(peephole_regularizer)
-        self.kernel_constraint = constraints.get(kernel_constraint)
-        self.recurrent_constraint = constraints.get(recurrent_constraint)
-        self.bias_constraint = constraints.get(bias_constraint)
-        self.peephole_constraint = constraints.get(peephole_constraint)
-        if self.dropout or self.recurrent_dropout:
-            self.seed_generator = keras.random.SeedGenerator(seed)
         is_plain = not (self.use_peephole or self._clip or self.recurrent_dropout or return_gates)
         self.supports_jit = not (is_plain and lstm.rules_out_xla())
         # Out of Keras's sight, so that the state is no weight and a stateful layer can take
@@ -151,11 +139,7 @@ class BlockLSTM(SequenceLayer):
         _, batch, features = checks.check_sequences(input_shape, self.data_format)
         if self.stateful:
             checks.check_stateful_batch(batch, batch)
-        width = 4 * self.units
-        self.kernel = self._add_weight("kernel", (features, width))
-        self.recurrent_kernel = self._add_weight("recurrent_kernel", (self.units, width))
-        self.bias = self._add_weight("bias", (width,))
-        self.peephole = self._add_weight("peephole", (3, self.units)) if self.use_peephole else None
+        self._add_weights(features)
         if self.stateful:
             shape, zeros = (batch, self.units), initializers.Zeros()
             self._carried.states = [
@@ -163,19 +147,8 @@ class BlockLSTM(SequenceLayer):
                 for name in ("state_h", "state_c")
             ]
 
-    def _add_weight(self, name: str, shape: Shape) -> Any:
-        prefix = name.removesuffix("_kernel")
-        options = {option: getattr(self, f"{prefix}_{option}") for option in _WEIGHT_OPTIONS}
-        return self.add_weight(name=name, shape=shape, autocast="kernel" in name, **options)
-
-    @property
-    def _clip(self) -> float | None:
-        return self.cell_clip if self.cell_clip and self.cell_clip > 0 else None
-
-    @property
-    def _state_dtype(self) -> str:
-        # Half precision would round away the small changes that a cell state adds up.
-        return "float64" if self.compute_dtype == "float64" else "float32"
+    def _input_shape(self, features: int) -> Shape:
+        return reformat_shape((None, None, features), "time_major", self.data_format)
 
     @property
     def states(self) -> list[Any] | None:
@@ -201,36 +174,6 @@ class BlockLSTM(SequenceLayer):
 
     reset_states = reset_state  # Keras's recurrent layers answer to both names
 
-    def set_tf_weights(
-        self,
-        w: Any,
-        b: Any,
-        wci: Any = None,
-        wcf: Any = None,
-        wco: Any = None,
-        gate_order: str = "icfo",
-    ) -> None:
-        """Take weights as TensorFlow and Deeplearning4j store them, building the layer if need be.
-
-        Args:
-            w: (features + units, 4 * units), the input's rows first.
-            b: (4 * units,).
-            wci, wcf, wco: The (units,) peepholes. As in the op, they are ignored without
-                `use_peephole`.
-            gate_order: The order of the four blocks: `"icfo"`, or `"ifco"` for `BlockLSTMV2`.
-        """
-        peepholes = {"wci": wci, "wcf": wcf, "wco": wco} if self.use_peephole else {}
-        weights = keras_weights(self.units, w, b, peepholes, gate_order)
-        features = len(weights[0])
-        if not self.built:
-            self.build(reformat_shape((None, None, features), "time_major", self.data_format))
-        if features != self.kernel.shape[0]:
-            raise ValueError(
-                f"`w` must have features + units = {self.kernel.shape[0]} + {self.units} rows. "
-                f"Received: w.shape={(features + self.units, 4 * self.units)}"
-            )
-        self.set_weights(weights)
-
     def call(
         self,
         sequences: Tensor,
@@ -242,21 +185,24 @@ class BlockLSTM(SequenceLayer):
     ) -> Any:
         mask = self.mask_on(sequences, sequences_mask if mask is None else mask)
         self._check_call(sequences, initial_state, mask, sequence_length)
-        if self.stateful:
+        if self.states is not None:
+            rows, axis = self.states[0].shape[0], AXES[self.data_format][0]
+            sequences = export.guard_size(sequences, axis, rows, checks.wrong_stateful_batch(rows))
             sequences = export.guard_state(self, sequences)
         sequences = ops.convert_to_tensor(sequences)  # which moves it to Keras's device
         x = reformat(sequences, self.data_format, "time_major")
-        _, batch, features = ops.shape(x)
+        batch = ops.shape(x)[1]
         real = self._real_steps(x, mask, sequence_length)
         if self.go_backwards:
             x, real = ops.flip(x, 0), None if real is None else ops.flip(real, 0)
         if training and self.dropout:
-            x = x * self._keep_factors(self.dropout, (batch, features), self.compute_dtype)
+            x = x * self._input_keep(batch)
         # Every cast comes last, since on Torch any other op may turn float64 into float32.
         x = ops.cast(x, self.compute_dtype)
 
         column = None if real is None else ops.expand_dims(real, -1)
-        arguments = self._cell(batch, training), x, column, self._start(initial_state, batch)
+        cell = self._cell(self._recurrent_keep(batch) if training else None)
+        arguments = cell, x, column, self._start(initial_state, batch)
         if self.return_gates:
             sequence, state = lstm.run_with_gates(*arguments)
         else:
@@ -297,27 +243,6 @@ class BlockLSTM(SequenceLayer):
             mask
             if lengths is None
             else combine(ops.transpose(length_mask(lengths, batch, steps)), mask)
-        )
-
-    def _keep_factors(self, rate: float, shape: Shape, dtype: str) -> Tensor:
-        factors = keras.random.dropout(ops.ones(shape, dtype), rate, seed=self.seed_generator)
-        return ops.cast(factors, dtype)
-
-    def _cell(self, batch: Any, training: bool | None) -> lstm.Cell:
-        wide, keep = self._state_dtype, None
-        if training and self.recurrent_dropout:
-            keep = self._keep_factors(self.recurrent_dropout, (batch, self.units), wide)
-        bias = ops.cast(self.bias.value, wide)
-        if self.forget_bias:
-            offsets = ops.convert_to_tensor([[0.0], [self.forget_bias], [0.0], [0.0]], wide)
-            bias = ops.reshape(ops.reshape(bias, (4, self.units)) + offsets, (-1,))
-        return lstm.Cell(
-            kernel=ops.cast(self.kernel.value, self.compute_dtype),
-            recurrent_kernel=ops.cast(self.recurrent_kernel.value, self.compute_dtype),
-            bias=ops.cast(bias, wide),
-            peephole=None if self.peephole is None else ops.cast(self.peephole.value, wide),
-            recurrent_keep=keep,
-            clip=self._clip,
         )
 
     def _start(self, initial_state: list[Tensor] | None, batch: Any) -> lstm.State:
@@ -396,22 +321,12 @@ class BlockLSTM(SequenceLayer):
         return super().compute_output_spec(sequences)
 
     def get_config(self) -> dict[str, Any]:
-        config = {
-            "units": self.units,
-            "forget_bias": self.forget_bias,
-            "cell_clip": self.cell_clip,
-            "use_peephole": self.use_peephole,
+        return {
+            **super().get_config(),
             "return_sequences": self.return_sequences,
             "return_state": self.return_state,
             "return_gates": self.return_gates,
             "go_backwards": self.go_backwards,
             "stateful": self.stateful,
-            "dropout": self.dropout,
-            "recurrent_dropout": self.recurrent_dropout,
-            "seed": self.seed,
             "data_format": self.data_format,
         }
-        for prefix in _WEIGHT_PREFIXES:
-            for option, module in _WEIGHT_OPTIONS.items():
-                config[f"{prefix}_{option}"] = module.serialize(getattr(self, f"{prefix}_{option}"))
-        return {**super().get_config(), **config}

@@ -1,4 +1,4 @@
-"""What BlockLSTM accepts as arguments, and its errors for the rest."""
+"""What BlockLSTM and its cell accept as arguments, and their errors for the rest."""
 
 import math
 from numbers import Integral, Real
@@ -10,6 +10,40 @@ import numpy as np
 from keras_seqlayers.padding.formats import reformat_shape
 from keras_seqlayers.padding.masks import sizes_agree
 from keras_seqlayers.types import Shape
+
+_FIXED_EQUATIONS = (
+    "It always has tanh, sigmoid gates and a bias. Leave the argument out, or for other equations "
+    "use Keras's layer, as in `MaskZero(keras.layers.LSTM(...), mask_value=None)`."
+)
+_OWN_LOOP = "Leave it out: the fastest way to run is chosen at each call."
+_STOCK_ARGUMENTS = {
+    **dict.fromkeys(("activation", "recurrent_activation", "use_bias"), _FIXED_EQUATIONS),
+    **dict.fromkeys(("unroll", "use_cudnn", "implementation"), _OWN_LOOP),
+    "unit_forget_bias": (
+        "Use `forget_bias`: 1, the default, in place of True, and 0 in place of False or to load "
+        "the weights of Keras's layer."
+    ),
+    "zero_output_for_mask": "Leave it out: outputs are always zero at masked steps.",
+    "time_major": 'Use `data_format="time_major"`.',
+}
+_OF_THE_LOOP = (
+    *("return_sequences", "return_state", "go_backwards", "stateful"),
+    *("unroll", "zero_output_for_mask"),
+)
+_NOT_OF_A_STEP = {
+    **dict.fromkeys(_OF_THE_LOOP, "Give it to the `keras.layers.RNN` around the cell."),
+    **dict.fromkeys(("return_gates", "data_format", "time_major"), "Use `BlockLSTM`."),
+}
+
+
+def refuse_foreign_arguments(layer: str, kwargs: dict[str, Any], is_cell: bool) -> None:
+    """Says what to do in place of an argument that a similar layer has."""
+    remedies = _STOCK_ARGUMENTS | (_NOT_OF_A_STEP if is_cell else {})
+    for name, value in kwargs.items():
+        if name in remedies:
+            raise ValueError(
+                f"{layer} has no argument `{name}`. {remedies[name]} Received: {name}={value!r}"
+            )
 
 
 def check_units(units: Any) -> int:
@@ -45,6 +79,18 @@ def check_sequences(shape: Shape, data_format: str, features: int | None = None)
     )
 
 
+def check_step(shape: Shape, features: int | None = None) -> Shape:
+    """The same for the (batch, features) of one step."""
+    shape = tuple(shape)
+    if len(shape) == 2 and type(shape[1]) is int and features in (None, shape[1]):
+        return shape
+    raise ValueError(
+        f"`inputs` must be one step, of shape (batch, {features or 'features'}) with a known "
+        "number of features. For a sequence, use `keras.layers.RNN(cell)`. "
+        f"Received: inputs.shape={shape}"
+    )
+
+
 def check_state(name: str, state: Any, batch: int | None, units: int) -> None:
     parts = state if isinstance(state, list | tuple) else [state]
     shapes = [tuple(part.shape) if hasattr(part, "shape") else np.shape(part) for part in parts]
@@ -62,20 +108,26 @@ def check_stateful_batch(built: int | None, batch: int | None) -> None:
             "Received: a batch size of None"
         )
     if not sizes_agree((built,), (batch,)):
-        raise ValueError(
-            f"`sequences` must have the batch size that the stateful layer was built with, "
-            f"{built}. Received: a batch size of {batch}"
-        )
+        raise ValueError(f"{wrong_stateful_batch(built)} Received: a batch size of {batch}")
+
+
+def wrong_stateful_batch(built: int) -> str:
+    return (
+        f"`sequences` must have the batch size that the stateful layer was built with, {built}. "
+        f"Give `fit`, `evaluate` and `predict` `batch_size={built}` and a multiple of {built} "
+        "rows, filling up with rows of padding. For another size, build a second model and give "
+        "it the weights with `set_weights`."
+    )
 
 
 def check_lengths(lengths: Any, steps: int | None, batch: int | None) -> None:
     if not hasattr(lengths, "shape"):  # plain numbers, whose values can be checked as well
         lengths = np.asarray(lengths)
     shape, dtype = tuple(lengths.shape), keras.backend.standardize_dtype(lengths.dtype)
-    if "int" not in dtype or not (shape == () or sizes_agree(shape, (batch,))):
+    if "int" not in dtype or not any(sizes_agree(shape, x) for x in ((), (batch,), (batch, 1))):
         raise ValueError(
-            f"`sequence_length` must be an integer, or integers of shape (batch,) = ({batch},). "
-            f"Received: sequence_length with shape {shape} and dtype {dtype}"
+            f"`sequence_length` must be an integer, or integers of shape (batch,) = ({batch},) or "
+            f"(batch, 1). Received: sequence_length with shape {shape} and dtype {dtype}"
         )
     most = steps if type(steps) is int else math.inf
     if isinstance(lengths, np.ndarray) and not np.all((lengths >= 0) & (lengths <= most)):

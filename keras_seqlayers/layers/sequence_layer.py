@@ -1,4 +1,4 @@
-"""The base of the five public layers."""
+"""The base of the public layers that take sequences."""
 
 from typing import Any
 
@@ -52,6 +52,7 @@ class SequenceLayer(VersionedLayer):
         if names[0] not in kwargs or len(args) > len(names):
             return super().__call__(*args, **kwargs)  # which names the mistake
         inputs = kwargs.pop(names[0])
+        self._refuse_ragged(inputs)
         self._check_numpy_lengths(inputs, kwargs.get("sequence_length"))
         if any(isinstance(x, keras.KerasTensor) for x in tree.flatten(inputs)):
             return self._call_in_graph(inputs, kwargs)
@@ -147,6 +148,14 @@ class SequenceLayer(VersionedLayer):
             self.add_loss(activity_loss(self.activity_regularizer, output, count))
         return outputs
 
+    def _refuse_ragged(self, inputs: Any) -> None:
+        if any(map(_is_ragged, tree.flatten(inputs))):
+            raise ValueError(
+                f"{type(self).__name__} takes padded batches, not ragged tensors. Pad the rows to "
+                "one length, as `x.to_tensor()` does, and mark the padding with `MaskZero` or "
+                "give BlockLSTM `sequence_length=x.row_lengths()`."
+            )
+
     def _check_numpy_lengths(self, inputs: Any, lengths: Any) -> None:
         # `call` gets them as a tensor, whose values cannot be read in a graph.
         if isinstance(lengths, np.ndarray | np.generic):
@@ -154,6 +163,11 @@ class SequenceLayer(VersionedLayer):
             if len(shape) == 3 and "sequence_length" in self.call_signature_parameters:
                 batch, steps = (shape[axis] for axis in AXES[self.data_format])
                 check_lengths(np.asarray(lengths), steps, batch)
+
+
+def _is_ragged(x: Any) -> bool:
+    """As a symbolic tensor, TensorFlow and Torch each say it."""
+    return any(getattr(x, name, False) for name in ("ragged", "ragged_rank", "is_nested"))
 
 
 def layer_arguments(kwargs: dict[str, Any]) -> dict[str, Any]:

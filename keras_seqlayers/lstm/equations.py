@@ -53,6 +53,16 @@ def dropped(cell: Cell, h: Tensor) -> Tensor:
     return h if cell.recurrent_keep is None else h * cell.recurrent_keep
 
 
+def project(cell: Cell, x: Tensor) -> Tensor:
+    """The input's part of the pre-activations."""
+    return product(cell, x, cell.kernel) + cell.bias
+
+
+def next_gates(cell: Cell, projected: Tensor, state: State) -> Gates:
+    z = projected + product(cell, dropped(cell, state.h), cell.recurrent_kernel)
+    return step(cell, z, state.c)
+
+
 def step(cell: Cell, z: Tensor, c: Tensor) -> Gates:
     """The gates for pre-activations `z` and the previous cell state `c`."""
     z_i, z_f, z_c, z_o = ops.split(z, 4, axis=-1)

@@ -12,7 +12,16 @@ from keras import ops
 from keras_seqlayers import export
 from keras_seqlayers.lstm import equations
 from keras_seqlayers.lstm.arguments import Arguments
-from keras_seqlayers.lstm.equations import Cell, Gates, State, dropped, product, select
+from keras_seqlayers.lstm.equations import (
+    Cell,
+    Gates,
+    State,
+    dropped,
+    next_gates,
+    product,
+    project,
+    select,
+)
 from keras_seqlayers.lstm.loop import scan_states
 from keras_seqlayers.types import Tensor
 
@@ -34,21 +43,12 @@ def run_with_gates(
     """As `run`, with all seven outputs of each step."""
     x = cleared(x, real)
     states = (_states if own_gradient else forward)(cell, x, real, state)
-    gates = _gates(cell, _project(cell, x), State(states.h[:-1], states.c[:-1]))
+    gates = next_gates(cell, project(cell, x), State(states.h[:-1], states.c[:-1]))
     return Gates(*(select(real, gate) for gate in gates)), State(states.h[-1], states.c[-1])
 
 
 def cleared(x: Tensor, real: Tensor | None) -> Tensor:
     return x if real is None else export.where(real, x, 0)
-
-
-def _project(cell: Cell, x: Tensor) -> Tensor:
-    return product(cell, x, cell.kernel) + cell.bias
-
-
-def _gates(cell: Cell, projected: Tensor, state: State) -> Gates:
-    z = projected + product(cell, dropped(cell, state.h), cell.recurrent_kernel)
-    return equations.step(cell, z, state.c)
 
 
 def _states(cell: Cell, x: Tensor, real: Tensor | None, state: State) -> State:
@@ -87,10 +87,10 @@ def stepper(cell: Cell, x: Tensor, real: Tensor | None) -> tuple[Callable[..., S
 
     def advance(state: State, step: tuple[Tensor, Tensor | None]) -> State:
         projected, real = step
-        gates = _gates(cell, projected, state)
+        gates = next_gates(cell, projected, state)
         return State(select(real, gates.h, state.h), select(real, gates.cs, state.c))
 
-    return advance, (_project(cell, x), real)
+    return advance, (project(cell, x), real)
 
 
 def forward(cell: Cell, x: Tensor, real: Tensor | None, initial: State) -> State:
@@ -104,7 +104,7 @@ def backward(
 ) -> tuple[list[Tensor], Tensor, State]:
     """The gradients of the weights, `x` and the initial state, from those of all `states`."""
     before = State(states.h[:-1], states.c[:-1])
-    gates = _gates(cell, _project(cell, x), before)
+    gates = next_gates(cell, project(cell, x), before)
     transposed = ops.transpose(cell.recurrent_kernel)
 
     def retreat(later: State, step: tuple[Gates, Tensor, Tensor | None, State]) -> State:

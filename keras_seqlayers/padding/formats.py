@@ -48,5 +48,6 @@ def mask_axes(data_format: str, rank: int) -> list[int]:
 
 def length_mask(lengths: Any, batch: Any, steps: Any) -> Tensor:
     """The (batch, time) mask of the steps within `lengths`: one number, or one for each row."""
-    lengths = ops.broadcast_to(ops.cast(ops.convert_to_tensor(lengths), "int32"), (batch,))
-    return ops.arange(steps, dtype="int32") < lengths[:, None]
+    lengths = ops.cast(ops.convert_to_tensor(lengths), "int32")
+    lengths = ops.squeeze(lengths, 1) if len(lengths.shape) == 2 else lengths
+    return ops.arange(steps, dtype="int32") < ops.broadcast_to(lengths, (batch,))[:, None]

@@ -100,12 +100,8 @@ class Run:
         yield ops.minimum(steps if new.is_packed else self._places(new), last)
 
     def _order(self, timeline: Timeline) -> Tensor:
-        """The positions of the real steps, then those of the others."""
         if timeline not in self._orders:
-            mask = self.mask(timeline)
-            steps = ops.arange(ops.shape(mask)[1], dtype="int32")
-            keys = steps + ops.cast(ops.logical_not(mask), "int32") * (2**23)
-            self._orders[timeline] = ops.argsort(ops.cast(keys, "float32"), axis=1)
+            self._orders[timeline] = real_first(self.mask(timeline))
         return self._orders[timeline]
 
     def _places(self, timeline: Timeline) -> Tensor:
@@ -146,6 +142,13 @@ class Run:
 
     def sequences(self) -> Any:
         return self._count and self._count()
+
+
+def real_first(mask: Tensor) -> Tensor:
+    """For each row of a (batch, time) mask, the positions of its real steps, then of the others."""
+    steps = ops.arange(ops.shape(mask)[1], dtype="int32")
+    keys = steps + ops.cast(ops.logical_not(mask), "int32") * (2**23)
+    return ops.argsort(ops.cast(keys, "float32"), axis=1)
 
 
 def take_steps(tensor: Tensor, indices: Tensor, batch_axis: int, time_axis: int) -> Tensor:

@@ -1,9 +1,12 @@
+import inspect
+
 import keras
 import numpy as np
 import pytest
 from keras import ops
 
-from keras_seqlayers import BlockLSTM
+from keras_seqlayers import Bidirectional, BlockLSTM, LastTimeStep
+from keras_seqlayers.layers.lstm_base import LSTMBase
 from keras_seqlayers.padding.masks import mask_of
 from tests.lstm.reference import (
     assert_close,
@@ -193,6 +196,7 @@ def test_a_bad_argument_is_named(options):
         ("initial_state", np.zeros((2, 4)), r"\(2, 4\)"),
         ("initial_state", [np.zeros((2, 4)), np.zeros((1, 4))], r"\(1, 4\)"),
         ("sequence_length", np.array([1, 2, 3]), r"\(3,\)"),
+        ("sequence_length", np.ones((2, 2), int), r"\(2, 2\)"),
         ("sequence_length", 2.5, "float"),
         ("sequence_length", 6, "6"),
         ("sequence_length", [1, -1], "-1"),
@@ -212,6 +216,35 @@ def test_a_bad_call_argument_is_named(name, value, came, symbolic):
 
 def test_a_mask_passed_by_position_goes_on(rng):
     assert_close(mask_of(BlockLSTM(2)(normal(rng, 4, 5, 3), None, MASK)), MASK, 0)
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("wrap", [lambda layer: layer, Bidirectional, LastTimeStep])
+def test_lengths_may_be_a_column(rng, wrap):
+    layer, x, lengths = wrap(BlockLSTM(2)), normal(rng, 3, 3, 1), np.int32([3, 0, 2])
+    inputs = [keras.Input((None, 1)), keras.Input((1,), dtype="int32")]
+    model = keras.Model(inputs, layer(inputs[0], sequence_length=inputs[1]))
+    expected = layer(x, mask=np.arange(3) < lengths[:, None])
+    assert_close(model.predict_on_batch([x, lengths[:, None]]), expected)
+    assert_close(layer(x, sequence_length=lengths[:, None]), expected)
+
+
+@pytest.mark.one_backend
+def test_each_argument_that_only_stock_lstm_has_gets_a_remedy():
+    def names(*classes):
+        return {name for cls in classes for name in inspect.signature(cls.__init__).parameters}
+
+    missing = names(keras.layers.LSTM) - names(BlockLSTM, LSTMBase, keras.Layer)
+    assert "unit_forget_bias" in missing
+    for name in missing:
+        with pytest.raises(ValueError, match=f"no argument `{name}`.*(Use|Leave)"):
+            BlockLSTM(2, **{name: True})
+
+
+def test_a_stateful_model_names_a_last_batch_that_is_short(rng):
+    model = keras.Sequential([keras.Input((None, 2), batch_size=2), BlockLSTM(3, stateful=True)])
+    with pytest.raises(Exception, match="a multiple of 2 rows"):  # a graph has errors of its own
+        model.predict(normal(rng, 5, 3, 2), batch_size=2, verbose=0)
 
 
 def test_lengths_in_a_tensor_are_clipped(rng):
@@ -238,7 +271,7 @@ def test_a_stateful_layer_needs_its_batch_size():
         BlockLSTM(2, stateful=True)(keras.Input((None, 3)))
     layer = BlockLSTM(2, stateful=True)
     layer.build((2, None, 3))
-    with pytest.raises(ValueError, match="was built with, 2"):
+    with pytest.raises(ValueError, match=r"was built with, 2\. Give .*`batch_size=2`"):
         layer(np.zeros((3, 1, 3)))
 
 

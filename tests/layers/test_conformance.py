@@ -8,6 +8,7 @@ import pickle
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers, ops
 
 import keras_seqlayers as ksl
@@ -53,6 +54,31 @@ MAKERS = {
     ),
 }
 every_layer = pytest.mark.parametrize("make", MAKERS.values(), ids=[c.__name__ for c in MAKERS])
+# The other two have no weights or no time, so part of the suite applies.
+OTHER_MAKERS = {
+    ksl.BlockLSTMCell: lambda _, **options: ksl.BlockLSTMCell(
+        2, use_peephole=True, cell_clip=2.0, forget_bias=0.5, **options
+    ),
+    ksl.CTCDecode: lambda f, **options: ksl.CTCDecode(
+        -1, merge_repeated=False, data_format=f, **options
+    ),
+}
+
+
+def cell_in_a_loop(data_format):
+    cell = OTHER_MAKERS[ksl.BlockLSTMCell](data_format)
+    return ksl.MaskZero(layers.RNN(cell, return_sequences=True), None)
+
+
+def also(make, marks=()):
+    makers = [pytest.param(each, id=cls.__name__) for cls, each in MAKERS.items()]
+    return pytest.mark.parametrize("make", [*makers, pytest.param(make, marks=marks)])
+
+
+def decoder(data_format, **options):
+    return OTHER_MAKERS[ksl.CTCDecode](data_format, **options)
+
+
 every_format = pytest.mark.parametrize("data_format", FORMATS)
 
 X = normal(3, 3, 2)
@@ -73,11 +99,12 @@ def model_around(layer, data_format, sequential=False):
 
 def test_every_public_layer_is_in_this_suite():
     public = [getattr(ksl, name) for name in ksl.__all__]
-    assert set(MAKERS) == {c for c in public if isinstance(c, type) and issubclass(c, layers.Layer)}
-    assert all(type(make("channels_last")) is cls for cls, make in MAKERS.items())
+    makers = MAKERS | OTHER_MAKERS
+    assert set(makers) == {c for c in public if isinstance(c, type) and issubclass(c, layers.Layer)}
+    assert all(type(make("channels_last")) is cls for cls, make in makers.items())
 
 
-@pytest.mark.parametrize("cls", MAKERS)
+@pytest.mark.parametrize("cls", MAKERS | OTHER_MAKERS)
 def test_docstring_example(cls):
     names = {"np": np, "keras": keras, **vars(ksl)}
     example = doctest.DocTestParser().get_doctest(cls.__doc__, names, cls.__name__, None, None)
@@ -103,7 +130,7 @@ def test_build_makes_all_weights_and_shapes_are_inferred(make, data_format):
     assert layer(symbolic).shape == tuple(2 if size == 2 else None for size in outputs.shape)
 
 
-@every_layer
+@also(decoder)
 @every_format
 def test_config_round_trip(make, data_format):
     layer = make(data_format, name="named", trainable=False)
@@ -120,11 +147,12 @@ def test_config_round_trip(make, data_format):
     assert layer.trainable_weights == clone.trainable_weights == []
 
 
-@every_layer
+@also(decoder)
 @every_format
 def test_masks_come_in_and_go_out(make, data_format):
     layer, x, mask = make(data_format), padded_input(data_format), mask_in_format(MASK, data_format)
-    expected = None if isinstance(layer, ksl.LastTimeStep) else mask.astype(int).tolist()
+    ends_time = isinstance(layer, ksl.LastTimeStep | ksl.CTCDecode)
+    expected = None if ends_time else mask.astype(int).tolist()
     attached = layer(x)
     assert mask_list(attached) == expected
     computed = layer.compute_mask(x, ops.convert_to_tensor(mask))
@@ -137,7 +165,7 @@ def test_masks_come_in_and_go_out(make, data_format):
     assert mask_list(bare) is None
 
 
-@every_layer
+@also(cell_in_a_loop)
 def test_padding_is_ignored_in_graphs_and_under_xla(make):
     model = model_around(make("channels_last"), "channels_last")
     assert_padding_is_ignored(model, X, runs=COMPILED)
@@ -181,7 +209,7 @@ def test_formats_agree_in_outputs_training_and_after_reloading(make, tmp_path):
         assert_same_step(step, results[0][1])
 
 
-@every_layer
+@also(cell_in_a_loop, pytest.mark.one_backend)
 def test_sequential_model_fits_saves_and_copies(make, tmp_path):
     model = model_around(make("channels_last"), "channels_last", sequential=True)
     model.compile(keras.optimizers.SGD(0.1), "mse")
@@ -206,7 +234,7 @@ def test_mixed_precision_stays_close_over_1000_steps(make, dtype, tolerance, set
     close(model.predict_on_batch(x).astype("float32"), exact.predict_on_batch(x), tolerance)
 
 
-@every_layer
+@also(cell_in_a_loop, pytest.mark.one_backend)
 def test_mixed_precision_trains(make, mixed_float16):
     model = model_around(make("channels_last"), "channels_last")
     compile_for_steps(model, auto_scale_loss=False)
@@ -232,13 +260,21 @@ def test_nothing_real_gives_zeros_and_no_gradient(make):
             close(weight, before)
 
 
-@every_layer
+@also(decoder)
 @every_format
 def test_wrong_rank_and_wrong_mask_are_named(make, data_format):
     with pytest.raises(ValueError, match=r"(?s)`(inputs|sequences)`.*Received.*\(4,\)"):
         make(data_format)(normal(4))
     with pytest.raises(ValueError, match=r"(?s)`mask` must have shape.*Received.*\(7, 6\)"):
         make(data_format)(in_format(PADDED, data_format), mask=np.ones((7, 6), bool))
+
+
+@also(decoder)
+def test_a_ragged_tensor_is_told_to_pad(make):
+    with pytest.raises(ValueError, match=r"not ragged tensors\. Pad the rows"):
+        make("channels_last")(tf.ragged.constant([[[1.0, 2.0]], []], ragged_rank=1))
+    with pytest.raises(ValueError, match=r"not ragged tensors\. Pad the rows"):
+        make("channels_last")(keras.KerasTensor((None, None, 2), ragged=True))
 
 
 def test_check_padding_tells_our_layers_from_keras_own():

@@ -107,9 +107,22 @@ def residual_images(rng):
     return randomised(keras.Model([x], ksl.LastTimeStep()(y)), rng), [values.astype("float32")]
 
 
+def transcriber(rng):
+    """A cell in Keras's loop and a decoder, compiled with our loss and our metric."""
+    x, layers = keras.Input((None, 2)), keras.layers
+    cell = ksl.BlockLSTMCell(3, use_peephole=True, cell_clip=0.6, forget_bias=0.5)
+    scores = ksl.MaskZero(layers.RNN(cell, return_sequences=True))(x)
+    voiced = layers.Dense(1, "sigmoid")(scores)
+    model = keras.Model([x], [scores, voiced, ksl.CTCDecode(-1)(scores)])
+    metrics = [None, ksl.metrics.Masked(keras.metrics.AUC()), None]
+    model.compile("sgd", [ksl.losses.CTC(-1), "mse", None], metrics=metrics)
+    values = rng.normal(size=(3, 6, 2)) * (rng.random((3, 6, 1)) < 0.7)
+    return randomised(model, rng), [values.astype("float32")]
+
+
 MODELS = [
-    *(tagger, gates, converted, residual_images),
-    *(imported_loops, imported_whole_batch, imported_constants),
+    *(tagger, gates, imported_loops, imported_whole_batch, converted, residual_images),
+    *(imported_constants, transcriber),
 ]
 
 

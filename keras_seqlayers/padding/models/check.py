@@ -8,6 +8,7 @@ import numpy as np
 from keras import tree
 
 from keras_seqlayers import internals
+from keras_seqlayers.losses import CTC
 from keras_seqlayers.padding.errors import PaddingError, describe
 from keras_seqlayers.padding.models.paddings import Padding, paddings, sequences_of
 from keras_seqlayers.padding.models.traces import Result, Trace, outputs_of, trace
@@ -134,10 +135,23 @@ class _Check:
             if set(self.y) <= set(names):
                 pairs = [pairs[names.index(name)] for name in sorted(self.y)]
         targets = [
-            None if y is None else result.spread(y, other, padding)
-            for y, (result, other) in zip(tree.flatten(self.y), pairs, strict=False)
+            # Labels for CTC are no steps, even if there are as many.
+            y if y is None or isinstance(loss, CTC) else result.spread(y, other, padding)
+            for y, loss, (result, other) in zip(
+                tree.flatten(self.y), self._losses(), pairs, strict=False
+            )
         ]
         return tree.pack_sequence_as(self.y, targets)
+
+    def _losses(self) -> list[Any]:
+        """The loss for each of the flat targets."""
+        losses, count = self.model.loss, len(tree.flatten(self.y))
+        if isinstance(self.y, dict) and isinstance(losses, dict):
+            losses = {name: losses.get(name) for name in self.y}
+        elif isinstance(losses, dict) and (names := getattr(self.model, "output_names", None)):
+            losses = [losses.get(name) for name in names]
+        flat = tree.flatten(losses)
+        return flat if len(flat) >= count else flat[:1] * count
 
     def _scores(self, x: Any, y: Any, outputs: Any) -> dict[str, np.ndarray]:
         model = self.model

@@ -1,0 +1,109 @@
+"""Connectionist temporal classification over real steps, in `keras.ops`.
+
+`scores` are (batch, time, classes), `real` is their (batch, time) mask, and `blank` is a class,
+or counts back from -1 for the last.
+"""
+
+import math
+from numbers import Integral
+from typing import Any
+
+from keras import ops
+
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.formats import mask_format, reformat, reformat_shape
+from keras_seqlayers.padding.run import real_first, take_steps
+from keras_seqlayers.types import Shape, Tensor
+
+
+def check_blank_index(blank_index: Any) -> int:
+    if isinstance(blank_index, bool) or not isinstance(blank_index, Integral):
+        raise ValueError(f"`blank_index` must be an integer. Received: blank_index={blank_index!r}")
+    return int(blank_index)
+
+
+def check_scores(name: str, shape: Shape, data_format: str, blank_index: int) -> Shape:
+    """The (batch, time, classes) sizes of scores, whose classes must include the blank."""
+    shape = tuple(shape)
+    sizes = reformat_shape(shape, data_format, "channels_last") if len(shape) == 3 else None
+    if sizes is None or sizes[2] is None:
+        names: Any = ("batch", "time", "classes")
+        axes = ", ".join(map(str, reformat_shape(names, "channels_last", data_format)))
+        raise ValueError(
+            f"`{name}` must have shape ({axes}) and a known number of classes, for "
+            f"data_format={data_format!r}. Received: {name}.shape={shape}"
+        )
+    if not -sizes[2] <= blank_index < sizes[2]:
+        raise ValueError(
+            f"`blank_index` must be one of the {sizes[2]} classes, or count back from -1 for the "
+            f"last. Received: blank_index={blank_index}"
+        )
+    return sizes
+
+
+def batch_first(scores: Tensor, mask: Tensor | None, data_format: str) -> tuple[Tensor, Tensor]:
+    """Scores and their mask in any format, as the functions below take them."""
+    scores = reformat(ops.convert_to_tensor(scores), data_format, "channels_last")
+    if mask is None:
+        return scores, ops.ones(ops.shape(scores)[:2], "bool")
+    return scores, reformat(ops.cast(mask, "bool"), mask_format(data_format), "channels_last")
+
+
+def greedy_decode(scores: Tensor, real: Tensor, blank: int, merge_repeated: bool = True) -> Tensor:
+    """The best class of each real step, less repeats and blanks: (batch, time), filled with -1."""
+    if 0 in tuple(scores.shape):  # on which TensorFlow and JAX would fail
+        return ops.cast(real, "int32")
+    # On TensorFlow, Keras's `argmax` of floats uses bit operations that do not export.
+    is_best = ops.cast(ops.equal(scores, ops.max(scores, axis=-1, keepdims=True)), "int32")
+    ids = _to_front(ops.cast(ops.argmax(is_best, axis=-1), "int32"), real)
+    keep = ops.logical_and(ids >= 0, ops.not_equal(ids, blank % scores.shape[-1]))
+    if merge_repeated:
+        keep = ops.logical_and(keep, ops.logical_not(_repeats(ids)))
+    return _to_front(ids, keep)
+
+
+def row_losses(labels: Tensor, logits: Tensor, real: Tensor, blank: int) -> tuple[Tensor, Tensor]:
+    """The loss of each row, and whether the row counts. One that does not has a loss of zero.
+
+    A row counts if it has frames, and enough of them for its label. A label that is no class
+    makes the row's loss NaN, since a graph cannot raise. `logits` must be finite at padding too.
+    """
+    classes = logits.shape[-1]
+    blank %= classes
+    # One more place each, since the backends fail on an axis of size zero.
+    labels = ops.pad(labels, [(0, 0), (0, 1)], constant_values=-1)
+    logits = ops.pad(logits, [(0, 0), (0, 1), (0, 0)])
+    real = ops.pad(ops.cast(real, "int32"), [(0, 0), (0, 1)]) > 0
+
+    labels = _to_front(labels, ops.logical_and(labels >= 0, ops.not_equal(labels, blank)))
+    is_label, frames = labels >= 0, _count(real)
+    # Two equal labels need a blank between them.
+    needed = _count(is_label) + _count(ops.logical_and(is_label, _repeats(labels)))
+    fits = frames >= ops.maximum(needed, 1)
+    is_unknown = ops.any(labels >= classes, axis=1)
+
+    # The other rows get an empty label. Their own would have gradients of NaN, even if unused.
+    is_label = ops.logical_and(is_label, ops.logical_and(fits, ~is_unknown)[:, None])
+    losses = ops.ctc_loss(
+        ops.where(is_label, labels, blank),
+        take_steps(logits, real_first(real), 0, 1),
+        _count(is_label),
+        ops.maximum(frames, 1),
+        blank,
+    )
+    losses = masks.fill(masks.fill(losses, fits), ~is_unknown, math.nan)
+    return losses, ops.logical_or(fits, is_unknown)
+
+
+def _to_front(ids: Tensor, keep: Tensor) -> Tensor:
+    """The ids to keep, in order, and then -1."""
+    return take_steps(ops.where(keep, ids, -1), real_first(keep), 0, 1)
+
+
+def _repeats(ids: Tensor) -> Tensor:
+    """Whether each id is the same as the one before it."""
+    return ops.equal(ids, ops.pad(ids, [(0, 0), (1, 0)], constant_values=-1)[:, :-1])
+
+
+def _count(flags: Tensor) -> Tensor:
+    return ops.sum(ops.cast(flags, "int32"), axis=1)

@@ -1,0 +1,166 @@
+"""The CTC loss, against Keras's and TensorFlow's on each row alone."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+import keras_seqlayers as ksl
+from tests.convert import recurrent_graphs as rnn
+from tests.convert.oracle import Written
+from tests.layers.helpers import (
+    COMPILED,
+    FORMATS,
+    array,
+    assert_same_step,
+    close,
+    in_format,
+    mask_in_format,
+    masked,
+    model_of,
+    normal,
+    padded,
+    reloaded,
+    training_step,
+)
+from tests.lstm.reference import compiled, gradients
+
+# As many rows as steps, so that a mask which is wrongly broadcast goes unnoticed by shapes.
+REAL = np.array(
+    [[1, 1, 1, 1, 1], [0, 0, 1, 1, 1], [1, 0, 1, 0, 1], [1, 1, 0, 0, 0], [0, 1, 0, 0, 0]], bool
+)
+LOGITS = normal(5, 5, 4)
+LABELS = np.array([[1, 2, 1], [2, 2, -1], [-1, 1, 2], [-1, -1, -1], [-5, 1, -1]])
+
+
+def by_tensorflow(labels, logits, real, blank):
+    """TensorFlow's CTCLoss kernel, which no backend of Keras runs."""
+    losses = []
+    for label, row, steps in zip(labels, logits, real, strict=True):
+        label = np.int32(label[label >= 0])
+        if not len(label):  # which the kernel refuses
+            losses.append(-np.sum(tf.nn.log_softmax(row[steps])[:, blank]))
+            continue
+        places = np.stack([0 * label, np.arange(len(label))], 1)
+        sparse = tf.SparseTensor(places, label, (1, len(label)))
+        loss = tf.nn.ctc_loss(sparse, row[steps][:, None], None, [steps.sum()], blank_index=blank)
+        losses.append(loss[0])
+    return np.float32(losses)
+
+
+def losses_of(labels, scores, real, *args, data_format="channels_last", **options):
+    loss = ksl.losses.CTC(*args, data_format=data_format, **{"reduction": None, **options})
+    scores = in_format(np.where(real[..., None], scores, np.nan), data_format)
+    mask = mask_in_format(real, data_format)
+    return compiled(lambda y, x: loss(y, masked(x, mask)))(labels, scores)
+
+
+@pytest.mark.parametrize(("blank", "data_format"), list(zip([0, -1, 3], FORMATS, strict=True)))
+def test_each_row_has_the_loss_of_its_real_frames(blank, data_format):
+    labels = np.where(LABELS == -1, blank % 4, LABELS)
+    losses = losses_of(labels, LOGITS, REAL, blank, data_format=data_format)
+    close(losses, by_tensorflow(LABELS, LOGITS, REAL, blank))
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("from_logits", [None, False])
+def test_probabilities_give_the_loss_of_their_logits(from_logits):
+    losses = losses_of(LABELS, array(ops.softmax(LOGITS)), REAL, from_logits=from_logits)
+    close(losses, by_tensorflow(LABELS, LOGITS, REAL, 0))
+
+
+@pytest.mark.one_backend
+def test_logits_that_look_like_probabilities_can_be_stated():
+    logits = array(ops.softmax(LOGITS))
+    close(losses_of(LABELS, logits, REAL, from_logits=True), by_tensorflow(LABELS, logits, REAL, 0))
+
+
+@pytest.mark.one_backend
+def test_a_probability_of_zero_keeps_all_finite():
+    def loss(x):
+        return ksl.losses.CTC()(np.array([[1]]), x)
+
+    certain = np.float32([[[1, 0, 0], [0, 0, 1]]])
+    assert 50 < float(loss(certain)) < 100
+    assert np.isfinite(array(gradients(loss, [certain])[0])).all()
+
+
+@pytest.mark.one_backend
+def test_rows_that_cannot_count_are_left_out_of_the_mean():
+    """A label that is too long, one with no room for the blank in a repeat, and an empty row."""
+    labels = np.array([[1, 2, 1], [2, 2, 2], [1, 1, 0], [1, 1, 0], [0, 0, 0]])
+    real, weights = REAL & (np.arange(5) < 4)[:, None], np.float32([2, 5, 3, 5, 5])
+    kept = by_tensorflow(np.where(labels, labels, -1)[:3:2], LOGITS[:3:2], real[:3:2], 0)
+    close(losses_of(labels, LOGITS, real), np.float32([kept[0], 0, kept[1], 0, 0]))
+    mean = ksl.losses.CTC()(labels, masked(LOGITS, real), weights)
+    close(mean, (2 * kept[0] + 3 * kept[1]) / 2)
+
+
+@pytest.mark.parametrize(("steps", "width"), [(0, 2), (2, 0)])
+def test_no_steps_or_no_labels(steps, width):
+    losses = losses_of(np.ones((1, width), int), LOGITS[:1, :steps], REAL[:1, :steps])
+    close(losses, -array(ops.log_softmax(LOGITS))[:1, :steps, 0].sum(1))
+
+
+@pytest.mark.parametrize("options", COMPILED, ids=str)
+def test_a_step_after_a_stride_equals_keras_own_without_padding(options, tmp_path):
+    stock = model_of(layers.Conv1D(4, 3, 2, "same"))
+    stock.compile(keras.optimizers.SGD(0.1), keras.losses.CTC())
+    x, labels = normal(3, 5, 2), np.array([[1, 1, 0, 0], [3, 0, 0, 0], [2, 1, 3, 0]])
+    expected = training_step(stock, x, labels)
+
+    model = model_of(ksl.MaskZero(stock.layers[1], np.nan))
+    model.compile(keras.optimizers.SGD(0.1), ksl.losses.CTC(), **options)
+    real = np.array([[1] * 5 + [0] * 3, [0] * 3 + [1] * 5, [1, 0, 1, 1, 0, 0, 1, 1]], bool)
+    # And two rows that must change nothing: one whose label is too long, and one of padding.
+    x = padded(x, real, np.nan)
+    x, labels = np.concatenate([x, x[:1], np.nan * x[:1]]), [*labels, [1, 2, 3, 1], [1, 0, 0, 0]]
+    assert_same_step(training_step(reloaded(model, tmp_path), x, np.array(labels)), expected)
+
+
+def test_an_imported_model_trains_on_its_probabilities():
+    def speech(x, lengths):
+        h, _ = rnn.fused(rnn.swap(x), rnn.lstm_weights("lstm", 2, 3), lengths)
+        return tf.nn.softmax(rnn.dense("head", rnn.swap(h), 4))
+
+    x, lengths = normal(5, 5, 2), REAL.sum(1, dtype="int32")
+    graph = Written(speech, x, lengths)
+    model = graph.imported()
+    model.compile(keras.optimizers.SGD(0.1), ksl.losses.CTC(-1))
+    real = np.arange(5) < lengths[:, None]
+    expected = by_tensorflow(LABELS, np.log(graph.expected()[0]), real, -1).mean()
+    close(model.train_on_batch([x, lengths], LABELS), expected)
+    assert model.train_on_batch([x, lengths], LABELS) < expected
+
+
+@pytest.mark.one_backend
+def test_check_padding_does_not_take_labels_for_steps():
+    model = model_of(ksl.MaskZero(layers.Dense(4)))
+    model.compile("sgd", ksl.losses.CTC(-1))
+    ksl.check_padding(model, normal(5, 3, 2), LABELS)
+
+
+@pytest.mark.one_backend
+def test_config_round_trip():
+    options = {"from_logits": False, "data_format": "time_major", "reduction": "sum", "name": "a"}
+    clone = keras.losses.deserialize(keras.losses.serialize(ksl.losses.CTC(-1, **options)))
+    assert vars(clone).items() >= {"blank_index": -1, **options}.items()
+
+
+def test_a_label_that_is_no_class_is_an_error_or_else_nan():
+    labels = np.where(np.arange(5)[:, None] == 1, 4, LABELS)
+    with pytest.raises(ValueError, match=r"labels below 4.*the label 4"):
+        ksl.losses.CTC()(labels, LOGITS)
+    losses = losses_of(ops.convert_to_tensor(labels), LOGITS, REAL)
+    assert np.isnan(array(losses)).tolist() == [False, True, False, False, False]
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("y_true", LABELS[:4]), ("y_true", LOGITS), ("y_pred", LOGITS[0]), ("sample_weight", REAL)],
+)
+def test_a_wrong_shape_is_named(name, value):
+    with pytest.raises(ValueError, match=f"`{name}` must.*Received: {name}.shape"):
+        ksl.losses.CTC()(**{"y_true": LABELS, "y_pred": LOGITS, name: value})

@@ -14,6 +14,7 @@ from keras_seqlayers.convert.symbolic.recurrence import GATES
 from keras_seqlayers.convert.symbolic.values import Value
 from keras_seqlayers.layers.bidirectional import Bidirectional
 from keras_seqlayers.layers.block_lstm import BlockLSTM
+from keras_seqlayers.layers.ctc_decode import CTCDecode
 from keras_seqlayers.runtime.graph_ops import GraphLoop, GraphOps
 from keras_seqlayers.runtime.program import all_steps
 from keras_seqlayers.types import Tensor
@@ -33,6 +34,8 @@ def native_layer(plan: Plan, dtype: str, names: Names) -> keras.Layer:
         del config["gate_order"]
         # Drawing an orthogonal matrix takes a large model seconds at each import and each load.
         return BlockLSTM(**config, recurrent_initializer="glorot_uniform")
+    if plan.kind == "CTCDecode":
+        return CTCDecode(**config | {"dtype": "float32"})  # it casts nothing, and gives integers
     return getattr(keras.layers, plan.kind)(**config)
 
 

@@ -65,6 +65,9 @@ def _with_layers(outputs: list[Value], *, share: bool) -> list[Value]:
                 lstms += [calls] if value == calls[0].args[4] and len(trains) == 1 else []
             elif not _is_unrolled(calls):
                 replacements |= _weighted(value, users)
+        elif value.op == "ctc_decode":
+            layer = Plan("CTCDecode", value.name, value.params).call(value, *value.args)
+            replacements[value] = item(layer, 0, value.shape, value.dtype)
         elif not value.scopes and (plan := _weightless(value)):
             replacements |= plan.replacing({value: value.args[0]})
     replacements |= _recurrent([calls for calls in lstms if _owns_weights(calls, 4, users)], users)

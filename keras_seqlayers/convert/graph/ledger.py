@@ -68,7 +68,14 @@ class Substitute(NamedTuple):
     tensor: Ref
 
 
-Edit = Give | Draw | Scale | Normalise | Skip | Carry | Restore | Substitute
+class Widen(NamedTuple):
+    """The dense form of a CTC decoder's labels has a column for each step."""
+
+    tensor: Ref
+    decoder: Ref
+
+
+Edit = Give | Draw | Scale | Normalise | Skip | Carry | Restore | Substitute | Widen
 
 
 class Ledger:

@@ -8,7 +8,7 @@ def _names(text: str) -> frozenset[str]:
 PURE_OPS = _names("""
     Const Placeholder PlaceholderWithDefault Identity IdentityN NoOp Snapshot StopGradient
     PreventGradient EnsureShape
-    BlockLSTM BlockLSTMV2 LSTMBlockCell GRUBlockCell
+    BlockLSTM BlockLSTMV2 LSTMBlockCell GRUBlockCell CTCGreedyDecoder SparseToDense
 
     Abs Acos Acosh Asin Asinh Atan Atanh Cast Ceil Cos Cosh Elu Erf Erfc Exp Expm1 Floor Inv
     IsFinite IsInf IsNan LeakyRelu Log Log1p LogSoftmax LogicalNot Neg Reciprocal Relu Relu6 Rint
@@ -55,7 +55,6 @@ VARIABLE_OPS = _names("""
 # These often lie before a cut. TensorFlow is asked for their shapes, never to run the graph.
 SHAPE_ONLY_OPS = _names("""
     DecodeRaw DecodeWav ParseExample ParseExampleV2 ParseSingleExample
-    RaggedTensorToTensor
-    RandomUniform SparseToDense StatelessRandomUniform StatelessRandomUniformV2 StringSplit
+    RaggedTensorToTensor RandomUniform StatelessRandomUniform StatelessRandomUniformV2 StringSplit
     StringSplitV2 StringToHashBucket StringToHashBucketFast StringToHashBucketStrong StringToNumber
 """)

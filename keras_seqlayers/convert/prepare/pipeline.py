@@ -16,6 +16,7 @@ from keras_seqlayers.convert.prepare import (
     conds,
     controls,
     cudnn,
+    decoders,
     dropout,
     effects,
     functions,
@@ -129,6 +130,7 @@ def _prepare(source: Source, options: Options, ledger: Ledger) -> Prepared:
     )
     graph.inputs = [ref for ref in in_order if ref.node in graph.nodes]
     ranks.find_scalars(graph)
+    decoders.mark_greedy_decoders(graph, ledger)
     unportable.refuse_unportable(graph)
     refusals.refuse_scalars(graph)
     refusals.refuse_shared_rates(graph, off_values)

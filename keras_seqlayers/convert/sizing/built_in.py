@@ -58,7 +58,7 @@ def _has_position(value: Value, at_file: AtFile) -> bool:
         size = None if sizes.leaves(dim).isdisjoint(at_file) else _number(dim, at_file, 1)
         return size if isinstance(size, int) else None
 
-    if value.op in ("lstm", "reverse_sequence"):
+    if value.op in ("lstm", "reverse_sequence", "ctc_decode"):
         lengths = value.args[3 if value.op == "lstm" else 1]
         return isinstance(uniform(lengths), int) and bool(at_the_file(value.args[0].shape[1]))
     if value.op in WINDOWS:

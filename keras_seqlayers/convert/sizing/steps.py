@@ -55,7 +55,7 @@ class FreeSteps(Sweep):
         self.mixers[value] = None
         if value.op in ("matmul", "einsum"):
             return self._product(value, args, steps)
-        if value.op in ("lstm", "reverse_sequence", "pick") and axes == [(0, 1)]:
+        if value.op in ("lstm", "reverse_sequence", "pick", "ctc_decode") and axes == [(0, 1)]:
             return self._with_lengths(value, new, steps)
         if value.op == "take":
             return self._take(value, new, steps)

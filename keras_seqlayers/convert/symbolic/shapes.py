@@ -62,6 +62,10 @@ def order(x: Value, axis: int) -> Spec:
     return x.shape, "int32"
 
 
+def labels(scores: Value, _: Value, **__: Any) -> Spec:
+    return scores.shape[:2], "int32"
+
+
 def arange(size: Dim) -> Spec:
     return [size], "int32"
 

@@ -16,7 +16,8 @@ class Value:
 
     - `input`, `weight`, and `constant`, whose `data` may hold sizes as well as numbers.
     - `item`: one result of an op that has several.
-    - `lstm`, `lstm_cell`, `batch_norm` and `dropout`, which become a `layer` or plain ops.
+    - `lstm`, `lstm_cell`, `batch_norm`, `dropout` and `ctc_decode`, which become a `layer` or
+      plain ops.
     - `counter`, `state` and `element` inside a `scan`, and `gate` inside a branch of a `cond`.
       They open a scope, which everything computed from them is in until an op `binds` it.
     """

@@ -16,6 +16,7 @@ from keras_seqlayers.convert.graph.ledger import (
     Scale,
     Skip,
     Substitute,
+    Widen,
 )
 from keras_seqlayers.convert.graph.nodes import (
     Graph,
@@ -157,6 +158,13 @@ class FileGraph:
                 scope.nodes[node.name] = identity_node(
                     node.name, variable, scope.dtype(variable), node.controls
                 )
+            case Widen(_, decoder):
+                scores, dtype = scope.nodes[decoder.node].inputs[0], node.attrs["Tindices"]
+                attrs = {"T": scope.dtype(scores), "out_type": dtype}
+                sizes = scope.add(Node(node.name, "Shape", [scores], attrs, [dtype]))
+                inputs = [sizes, constant(np.array([1, 0], "int32"), [sizes.node])]
+                attrs = {"Tparams": dtype, "Tindices": "int32"}
+                node.inputs[1] = scope.add(Node(node.name, "Gather", inputs, attrs, [dtype]))
             case Restore(_, tensor):
                 scope.nodes[node.name] = identity_node(node.name, tensor, scope.dtype(tensor))
             case Carry(_, writes, _):

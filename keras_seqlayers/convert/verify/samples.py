@@ -22,7 +22,7 @@ _MOVES = (
 _TAKES_LENGTHS = (
     *("BlockLSTM", "BlockLSTMV2", "ReverseSequence", "Range", "GatherNd", "GatherV2"),
     *("Less", "LessEqual", "Greater", "GreaterEqual", "While", "StatelessWhile"),
-    "CudnnRNNV3",
+    *("CudnnRNNV3", "GreedyLabels"),
 )
 _SMALL_INTEGERS = 4
 _LARGEST_SIZE = 512

@@ -236,15 +236,17 @@ def test_loop_variables_that_tensorflow_2_leaves_dangling_are_no_outputs():
     assert_close(predict(load_graph(frozen.graph.as_graph_def()), X[0]), X[0] ** 4)
 
 
-def test_ctc_decoder_is_left_out():
+def test_beam_search_is_left_out():
     with session() as opened:
         logits = tf.transpose(network(features())[0], [1, 0, 2])
-        (best,), _ = tf.nn.ctc_greedy_decoder(logits, v1.placeholder(tf.int32, [None]))
+        (best,), _ = tf.nn.ctc_beam_search_decoder(logits, v1.placeholder(tf.int32, [None]))
         tf.cast(tf.sparse.to_dense(best), tf.int32, "text")
         opened.run(v1.global_variables_initializer())
         graph_def = freeze(opened, "text")
     assert ends(load_graph(graph_def)) == [["x:0"], [logits.name]]
-    with pytest.raises(GraphImportError, match=rf"CTCGreedyDecoder.*outputs=\['{logits.name}'\]"):
+    with pytest.raises(
+        GraphImportError, match=rf"CTCBeamSearchDecoder.*outputs=\['{logits.name}'\]"
+    ):
         load_graph(graph_def, outputs=["text"])
 
 

@@ -175,6 +175,18 @@ def swap_two_gates(graph):
     convert.inputs[3:5] = convert.inputs[4:2:-1]
 
 
+def decoded(x):
+    lengths = tf.fill(tf.shape(x)[:1], tf.shape(x)[1])
+    return tf.sparse.to_dense(
+        tf.nn.ctc_greedy_decoder(tf.transpose(x, [1, 0, 2]), lengths)[0][0], -1
+    )
+
+
+@breaks("decoders.mark_greedy_decoders", written(decoded))
+def mistake_the_blank(graph):
+    nodes(graph, "GreedyLabels")[0].attrs["blank_index"] = 0
+
+
 def shapeless(_):
     return tf.transpose(v1.placeholder(tf.float32, name="z"), [1, 0])
 

@@ -22,7 +22,7 @@ FAMILIES = {
     "lists": "TensorArrays and tensor lists",
     "structure": "Values, loops and conds",
 }
-COMPOSITE = {"BatchNormalization", "Dropout"}  # not TensorFlow's: clean-up passes make them
+COMPOSITE = {"BatchNormalization", "Dropout", "GreedyLabels"}  # passes make these
 
 
 def family_of(name):

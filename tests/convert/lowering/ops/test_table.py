@@ -11,7 +11,7 @@ from tests.convert.lowering.ops.cases import CASES, IMAGE, X
 from tests.convert.oracle import Written, assert_equal, bare, compiled, variable
 
 # Those that the reader makes out of idioms, and one that computes nothing.
-TESTED_IN_GRAPHS = {"Dropout", "BatchNormalization", "NoOp"}
+TESTED_IN_GRAPHS = {"Dropout", "BatchNormalization", "GreedyLabels", "NoOp"}
 TESTED_IN_GRAPHS |= {*CUDNN_OPS, *CANONICAL_OPS}  # these have no CPU kernel
 REMOVED_BY_THE_READER = {"CheckNumerics", "PlaceholderWithDefault"}
 

@@ -55,7 +55,7 @@ def classifier(name, features, units):
 
 
 def word_encoder(name, features, units):
-    """Each word from its characters. Keras has no layer that folds words into the batch."""
+    """Each word from its characters. Keras has no layer that merges words into the batch."""
     words = ksl.TimeDistributedFF(LAYERS[name](units, return_sequences=False))
     embedding = layers.Embedding(50, features, mask_zero=True)
     return compiled(embedding, words, layers.Dense(1), shape=(None, None), dtype="int32")

@@ -115,7 +115,7 @@ class SequenceLayer(VersionedLayer):
     def time_in(self, outputs: Any) -> list[Layout | None]:
         """Where each flat output has its batch and time, masked or not, if that is plain to see."""
         is_plain = getattr(self, "return_sequences", True) and getattr(
-            self, "folds_time", not hasattr(self, "layer")
+            self, "merges_time", not hasattr(self, "layer")
         )
         batch_axis, time_axis = AXES[self.data_format]
         roles: dict[int, Axis] = {batch_axis: BATCH, time_axis: Timeline()}

@@ -9,7 +9,7 @@ from keras.layers import Layer
 from keras_seqlayers.layers.wrapper import Wrapper, check_layer
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.formats import AXES, mask_format, reformat_shape
-from keras_seqlayers.padding.rules.folding import Folding, check_rows, real_by_value
+from keras_seqlayers.padding.rules.merging import Merging, check_rows, real_by_value
 from keras_seqlayers.padding.steps import Site, Step, is_tensor
 from keras_seqlayers.padding.stock import input_format
 from keras_seqlayers.saved_format import register
@@ -18,7 +18,7 @@ from keras_seqlayers.types import Shape, Tensor
 
 @register
 class TimeDistributedFF(Wrapper):
-    """Applies `layer` to every step: folds time into the batch, calls it once and unfolds.
+    """Applies `layer` to every step: merges time into the batch, and calls it once.
 
     Masked steps give zeros, and reach no gradient, batch statistic or activity loss. The further
     axes of a nested mask go to `layer`, and a mask that `layer` makes comes out. If `layer`
@@ -34,7 +34,7 @@ class TimeDistributedFF(Wrapper):
         mask: (batch, time), or (time, batch) for `"time_major"`, and maybe further axes. One for
             all inputs or one for each; a step is real if it is in all of them.
         training: Passed to `layer`, as are any other keyword arguments. Those that are tensors
-            of two or more axes are sequences, and are folded as the inputs are.
+            of two or more axes are sequences, and are merged as the inputs are.
 
     Example:
         >>> video = np.ones((2, 5, 8, 8, 3))
@@ -42,7 +42,7 @@ class TimeDistributedFF(Wrapper):
         (2, 5, 6, 6, 4)
     """
 
-    folds_time = True
+    merges_time = True
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class TimeDistributedFF(Wrapper):
         return [*axes, *step[input_format(self.layer) == "channels_first" :]]
 
     def follow_time(self, site: Site) -> Step:
-        return Folding(site, self.data_format, self.mask_zero).step()
+        return Merging(site, self.data_format, self.mask_zero).step()
 
     def run(self, inputs: Any, mask: Any, training: bool | None, kwargs: dict[str, Any]) -> Any:
         self._check_sequences(inputs, kwargs)
@@ -111,14 +111,14 @@ class TimeDistributedFF(Wrapper):
             *tree.map_structure(lambda x: rows.get(id(x), x), (inputs, kwargs))
         )
 
-        def unfolded(output: Any) -> Any:
+        def parted(output: Any) -> Any:
             check_rows(self.layer, output, None)
             shape = (*self._grid(sequences[0].shape), *output.shape[1:])
             if len(shape) > 2:
                 shape = reformat_shape(shape, mask_format(self.data_format), self.data_format)
             return keras.KerasTensor(shape, output.dtype)
 
-        return tree.map_structure(lambda y: None if y is None else unfolded(y), outputs)
+        return tree.map_structure(lambda y: None if y is None else parted(y), outputs)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "mask_zero": self.mask_zero}

@@ -174,4 +174,4 @@ def carries_mask(layer: Any, layout: Layout, dtype: Any) -> bool:
     if span is None or len(span) < layout.rank or not backend.is_float_dtype(dtype):
         return span is not None
     last = stages(getattr(layer, "layer", layer))[-1:]
-    return hasattr(layer, "folds_time") or not last or hasattr(last[0], "follow_time")
+    return hasattr(layer, "merges_time") or not last or hasattr(last[0], "follow_time")

@@ -16,7 +16,7 @@ class Batch:
 
 
 class Rows(Batch):
-    """The axis of rows that were steps before time was folded. Their mask has this one axis."""
+    """The axis of rows that were steps before time was merged. Their mask has this one axis."""
 
 
 class Grid:

@@ -35,7 +35,8 @@ def native_layer(plan: Plan, dtype: str, names: Names) -> keras.Layer:
         # Drawing an orthogonal matrix takes a large model seconds at each import and each load.
         return BlockLSTM(**config, recurrent_initializer="glorot_uniform")
     if plan.kind == "CTCDecode":
-        return CTCDecode(**config | {"dtype": "float32"})  # it casts nothing, and gives integers
+        config["dtype"] = "float32"  # it casts nothing, and gives integers
+        return CTCDecode(**config)
     return getattr(keras.layers, plan.kind)(**config)
 
 

@@ -127,8 +127,8 @@ class _Conversion:
                 forward.build(next(iter(layer.forward_layer.get_build_config().values())))
             return Bidirectional(forward, layer.merge_mode, backward, **common)
         if kind is layers.TimeDistributed:
-            folds = _acts_row_by_row(layer.layer)
-            return (TimeDistributedFF if folds else kind)(self.layer(layer.layer), **common)
+            merges = _acts_row_by_row(layer.layer)
+            return (TimeDistributedFF if merges else kind)(self.layer(layer.layer), **common)
         if kind is layers.Masking and _masks_whole_steps(layer, inputs):
             return MaskZero(mask_value=layer.mask_value, **common)
         if isinstance(layer, Wrapper) and layer.layer is not None:

@@ -87,8 +87,8 @@ class Samples:
 
     @property
     def has_stand_ins(self) -> bool:
-        is_folded = any(isinstance(role, Rows) for roles in self.roles.values() for role in roles)
-        return is_folded and self.signatures[BATCH] == _ROWS
+        is_merged = any(isinstance(role, Rows) for roles in self.roles.values() for role in roles)
+        return is_merged and self.signatures[BATCH] == _ROWS
 
     @property
     def rows(self) -> np.ndarray:

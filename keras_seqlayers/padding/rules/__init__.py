@@ -4,8 +4,8 @@ from typing import Any
 
 from keras_seqlayers.padding.rules import (
     attention,
-    folding,
     indexing,
+    merging,
     normalisation,
     products,
     recurrent,
@@ -21,8 +21,8 @@ from keras_seqlayers.padding.steps import LAYER_RULES
 
 __all__ = [
     "attention",
-    "folding",
     "indexing",
+    "merging",
     "normalisation",
     "products",
     "recurrent",

@@ -15,7 +15,7 @@ from keras_seqlayers.padding.timelines import Grid, Layout, Rows, Timeline
 from keras_seqlayers.types import Shape, Tensor
 
 
-class Folded(Rows):
+class Merged(Rows):
     """The rows that a reshape has made of the steps of a sequence of fixed length."""
 
     def __init__(self, source: Layout, length: int | None) -> None:
@@ -30,7 +30,7 @@ def reshape(site: Site) -> Step:
     if layout.batch_axis != 0:
         return site.planner.opaque(site)
     if target is not None and not _keeps_rows(old, tuple(target)):
-        return _fold_or_unfold(site, new)
+        return _merge_or_part(site, new)
     if not layout.timelines:
         return unchanged(site, layout.rows_only(len(new)))
     if target is None:
@@ -100,19 +100,19 @@ def _place_of_time(old: Shape, new: Shape, axis: int, target: tuple[Any, ...]) -
     return likeliest[0] if likeliest else None
 
 
-def _fold_or_unfold(site: Site, new: Shape) -> Step:
+def _merge_or_part(site: Site, new: Shape) -> Step:
     layout, old, batch = site.x.layout, site.x.shape, site.x.layout.batch
     if list(layout.timelines) == [1] and _size(old[2:]) == _size(new[1:]) > 0:
-        rows = Folded(layout, old[1])
+        rows = Merged(layout, old[1])
 
-        def fold(call: Call) -> Tensor:
+        def merge(call: Call) -> Tensor:
             real = masks.any_except(call.run.real(layout, rows=True), [0, 1])
             call.run.masks[rows] = merge_leading(real)
             return call()
 
-        return Step([Layout((rows, *[None] * (len(new) - 1)))], fold, needs=Needs.NOTHING)
+        return Step([Layout((rows, *[None] * (len(new) - 1)))], merge, needs=Needs.NOTHING)
     had = 0 if layout.timelines else _size(old[1:])
-    if had and isinstance(batch, Folded) and new[1:2] == (batch.length,) and had == _size(new[2:]):
+    if had and isinstance(batch, Merged) and new[1:2] == (batch.length,) and had == _size(new[2:]):
         return unchanged(site, batch.source.select([0, 1, *[None] * (len(new) - 2)]))
     if had and _size(new[1:]) and had % _size(new[1:]) == 0:
         return _split_rows(site, had // _size(new[1:]))
@@ -121,7 +121,7 @@ def _fold_or_unfold(site: Site, new: Shape) -> Step:
 
 def _split_rows(site: Site, count: int) -> Step:
     old: Any = site.x.layout.batch
-    rows = Folded(site.x.layout.rows_only(2), count)
+    rows = Merged(site.x.layout.rows_only(2), count)
 
     def run(call: Call) -> Tensor:
         call.run.masks[rows] = ops.repeat(call.run.mask(old), count)

@@ -1,4 +1,4 @@
-"""Applying a layer to every step, by folding time into the batch."""
+"""Applying a layer to every step, by merging time into the batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ _TAME = (keras.layers.Dense, keras.layers.Embedding, keras.layers.Dropout, keras
 
 
 @dataclass
-class Folding:
+class Merging:
     """The step of `TimeDistributedFF`, for a site whose arguments are those of the inner layer."""
 
     site: Site
@@ -46,9 +46,9 @@ class Folding:
         is_nested = any(spec.layout.is_nested for spec in self.sequences)
         self.narrows = self.mask_zero or self.entry_value is not None or is_nested
         self.rows = Rows() if timeline or self.narrows or isinstance(self.batch, Rows) else BATCH
-        self.folded = {spec: self._folded(spec) for spec in self.sequences}
+        self.merged = {spec: self._merged(spec) for spec in self.sequences}
         self.inner: Plan = site.planner.plan(
-            site.op.layer, *substitute((site.args, site.kwargs), self.folded)
+            site.op.layer, *substitute((site.args, site.kwargs), self.merged)
         )
         self.narrows |= any(self._is_narrower(g) or g.timelines for g in self.inner.gives)
         self.takes = {s: meeting.takes.get(s, s.layout) for s in self.sequences}
@@ -57,8 +57,7 @@ class Folding:
             self.takes = {spec: layout.home for spec, layout in self.takes.items()}
             self.before = self.before and self.before.home
             self.after = self.before.narrowed() if self.before else Timeline()
-        self.needs = meeting.needs
-        self.gives = list(map(self._unfolded, self.inner.gives))
+        self.gives = list(map(self._parted, self.inner.gives))
 
     def step(self) -> Step:
         return Step(self.gives, self._run, self.takes, Fill.ANYTHING, Needs.KERAS_MASK)
@@ -69,14 +68,14 @@ class Folding:
     def _step_axes(self, rank: int) -> list[int]:
         return [axis for axis in range(rank) if axis not in self.axes]
 
-    def _folded(self, spec: Spec) -> Spec:
+    def _merged(self, spec: Spec) -> Spec:
         step = self._step_axes(spec.rank)
         nested = (spec.layout.timelines.get(axis) for axis in step)
         axes = (self.rows, *(t and Timeline(t.depth - 1) for t in nested))
         layout = Layout(axes, is_softmax=spec.layout.is_softmax)
         return Spec((None, *(spec.shape[axis] for axis in step)), spec.dtype, layout)
 
-    def _unfolded(self, layout: Layout) -> Layout:
+    def _parted(self, layout: Layout) -> Layout:
         if layout.timelines and layout.batch_axis != 0:
             raise self.site.refusal(
                 "its layer moves the rows away from axis 0", "Transpose them back."
@@ -90,14 +89,14 @@ class Folding:
             axes.insert(place, axis)
         return Layout(tuple(axes), is_softmax=layout.is_softmax)
 
-    def _fold(self, tensor: Tensor) -> Tensor:
+    def _merge(self, tensor: Tensor) -> Tensor:
         """One row for each step, in the order of a Keras mask."""
         return merge_leading(reformat(tensor, self.data_format, mask_format(self.data_format)))
 
-    def _fold_mask(self, mask: Tensor) -> Tensor:
+    def _merge_mask(self, mask: Tensor) -> Tensor:
         return merge_leading(ops.swapaxes(mask, 0, 1) if self.data_format == "time_major" else mask)
 
-    def _unfold_mask(self, mask: Tensor, grid: Sequence[Any]) -> Tensor:
+    def _part_mask(self, mask: Tensor, grid: Sequence[Any]) -> Tensor:
         mask = ops.reshape(mask, (*grid, *ops.shape(mask)[1:]))
         return ops.swapaxes(mask, 0, 1) if self.data_format == "time_major" else mask
 
@@ -125,22 +124,22 @@ class Folding:
         else:
             run.note_mask(real)
         if real is not None and (fast := self._accelerator(call)):
-            return self._run_real_rows(call, fast.RealRows(self._fold_mask(real)), grid)
-        values = call.values | self._fold_all(call, real)
+            return self._run_real_rows(call, fast.RealRows(self._merge_mask(real)), grid)
+        values = call.values | self._merge_all(call, real)
         outputs = settled(run, self.inner(run, values, call.training), self.inner.gives)
         flat = tree.flatten(outputs)
         for layout in filter(self._is_narrower, self.inner.gives):
-            real = masks.combine(real, self._unfold_mask(run.mask(layout.batch), grid))  # type: ignore[arg-type]
+            real = masks.combine(real, self._part_mask(run.mask(layout.batch), grid))  # type: ignore[arg-type]
         if self.narrows and self.after:
             run.masks[self.after] = real
         rows = grid[0] * grid[1]
         for index, (inner, outer) in enumerate(zip(self.inner.gives, self.gives, strict=True)):
             if flat[index] is not None:
                 check_rows(self.site.op.layer, flat[index], rows if type(rows) is int else None)
-                flat[index] = self._unfold(flat[index], grid)
+                flat[index] = self._part(flat[index], grid)
             nested = [timeline for timeline in outer.timelines.values() if timeline.depth]
             for old, new in zip(inner.home.timelines.values(), nested, strict=True):
-                run.masks[new] = self._unfold_mask(run.mask(old), grid)
+                run.masks[new] = self._part_mask(run.mask(old), grid)
         return tree.pack_sequence_as(outputs, flat)
 
     def _accelerator(self, call: Call) -> Any:
@@ -149,35 +148,35 @@ class Folding:
 
     def _run_real_rows(self, call: Call, rows: Any, grid: Sequence[Any]) -> Tensor:
         """Where shapes may depend on data, the layer need not see the padding at all."""
-        x = rows.take(self._fold(call.x))
+        x = rows.take(self._merge(call.x))
         call.run.masks[self.rows] = ops.ones(ops.shape(x)[:1], "bool")  # type: ignore[index]
-        y = self.inner(call.run, {self.folded[self.site.x]: x}, call.training)
-        return call.run.note_zeroed(self._unfold(rows.put(y), grid), self.gives[0])
+        y = self.inner(call.run, {self.merged[self.site.x]: x}, call.training)
+        return call.run.note_zeroed(self._part(rows.put(y), grid), self.gives[0])
 
-    def _unfold(self, rows: Tensor, grid: Sequence[Any]) -> Tensor:
+    def _part(self, rows: Tensor, grid: Sequence[Any]) -> Tensor:
         sequence = ops.reshape(rows, (*grid, *ops.shape(rows)[1:]))
         if len(sequence.shape) == 2:
             return sequence  # no features to put first
         return reformat(sequence, mask_format(self.data_format), self.data_format)
 
-    def _fold_all(self, call: Call, real: Tensor | None) -> dict[Spec, Tensor]:
+    def _merge_all(self, call: Call, real: Tensor | None) -> dict[Spec, Tensor]:
         run = call.run
         if not isinstance(self.rows, Rows):
-            return {new: self._fold(call.values[old]) for old, new in self.folded.items()}
+            return {new: self._merge(call.values[old]) for old, new in self.merged.items()}
         outer = run.mask(self.batch) if isinstance(self.batch, Rows) else None
-        rows = run.masks[self.rows] = self._fold_mask(masks.combine(real, outer))
+        rows = run.masks[self.rows] = self._merge_mask(masks.combine(real, outer))
         stand_in, values = None if self._is_tame() else StandIn(rows), {}
-        for old, new in self.folded.items():
+        for old, new in self.merged.items():
             tensor, layout = call.values[old], self.takes[old]
             is_finite = layout.timelines and id(tensor) not in run.suspect and not self.narrows
-            tensor = self._fold(run.fill(tensor, layout) if layout.is_nested else tensor)
+            tensor = self._merge(run.fill(tensor, layout) if layout.is_nested else tensor)
             if stand_in:
                 tensor = stand_in(tensor)
             elif not (is_finite and keras.backend.is_float_dtype(new.dtype)):
                 tensor = masks.fill(tensor, masks.place(rows, [0], new.rank))
             nested = [timeline for timeline in layout.timelines.values() if timeline.depth]
             for source, timeline in zip(nested, new.layout.timelines.values(), strict=True):
-                mask = self._fold_mask(run.mask(source))
+                mask = self._merge_mask(run.mask(source))
                 run.masks[timeline] = stand_in(mask) if stand_in else mask
             values[new] = tensor
         return values
@@ -232,23 +231,23 @@ def check_rows(layer: Any, output: Tensor, count: int | None) -> None:
 @rule(layers="TimeDistributed")
 def time_distributed(site: Site) -> Step:
     """Keras's layer, which loses its layer's activity loss and normalises each step apart."""
-    folding = Folding(site, "channels_last")
-    folding.inner.charges = False
-    step = folding.step()
+    merging = Merging(site, "channels_last")
+    merging.inner.charges = False
+    step = merging.step()
     layers = [site.op.layer, *internals.sublayers(site.op.layer)]
     has_statistics = any(isinstance(layer, keras.layers.BatchNormalization) for layer in layers)
-    is_stepwise = folding.inner.step.needs is Needs.NOTHING and not folding.narrows
+    is_stepwise = merging.inner.step.needs is Needs.NOTHING and not merging.narrows
     step.needs = Needs.NOTHING if is_stepwise else Needs.WRAPPER
-    if not has_statistics or folding.narrows or folding.before is None:
+    if not has_statistics or merging.narrows or merging.before is None:
         return step
-    timeline, layout = folding.before.packed, site.x.layout
+    timeline, layout = merging.before.packed, site.x.layout
 
     def run(call: Call) -> Any:
         if not call.training:
             return step.run(call)
-        x = call.run.move(call.x, folding.takes[site.x], layout.at({1: timeline}))
+        x = call.run.move(call.x, merging.takes[site.x], layout.at({1: timeline}))
         results = [
-            _one_step(folding, call, x[:, t], call.run.mask(timeline)[:, t])
+            _one_step(merging, call, x[:, t], call.run.mask(timeline)[:, t])
             for t in range(x.shape[1])
         ]
         return call.run.move(
@@ -258,7 +257,7 @@ def time_distributed(site: Site) -> Step:
     return replace(step, run=run)
 
 
-def _one_step(folding: Folding, call: Call, x: Tensor, real: Tensor) -> Tensor:
+def _one_step(merging: Merging, call: Call, x: Tensor, real: Tensor) -> Tensor:
     run: Run = call.run
-    run.masks[folding.rows] = real  # type: ignore[index]
-    return folding.inner(run, {folding.folded[folding.site.x]: StandIn(real)(x)}, call.training)
+    run.masks[merging.rows] = real  # type: ignore[index]
+    return merging.inner(run, {merging.merged[merging.site.x]: StandIn(real)(x)}, call.training)

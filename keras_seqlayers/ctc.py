@@ -65,8 +65,9 @@ def greedy_decode(scores: Tensor, real: Tensor, blank: int, merge_repeated: bool
 def row_losses(labels: Tensor, logits: Tensor, real: Tensor, blank: int) -> tuple[Tensor, Tensor]:
     """The loss of each row, and whether the row counts. One that does not has a loss of zero.
 
-    A row counts if it has frames, and enough of them for its label. A label that is no class
-    makes the row's loss NaN, since a graph cannot raise. `logits` must be finite at padding too.
+    A row counts if it has frames, and enough of them for its label. A label that is no class, or
+    is the blank, makes the row's loss NaN, since a graph cannot raise. `logits` must be finite at
+    padding too.
     """
     classes = logits.shape[-1]
     blank %= classes
@@ -75,12 +76,12 @@ def row_losses(labels: Tensor, logits: Tensor, real: Tensor, blank: int) -> tupl
     logits = ops.pad(logits, [(0, 0), (0, 1), (0, 0)])
     real = ops.pad(ops.cast(real, "int32"), [(0, 0), (0, 1)]) > 0
 
+    is_unknown = ops.logical_or(ops.any(labels >= classes, axis=1), holds_blank(labels, blank))
     labels = _to_front(labels, ops.logical_and(labels >= 0, ops.not_equal(labels, blank)))
     is_label, frames = labels >= 0, _count(real)
     # Two equal labels need a blank between them.
     needed = _count(is_label) + _count(ops.logical_and(is_label, _repeats(labels)))
     fits = frames >= ops.maximum(needed, 1)
-    is_unknown = ops.any(labels >= classes, axis=1)
 
     # The other rows get an empty label. Their own would have gradients of NaN, even if unused.
     is_label = ops.logical_and(is_label, ops.logical_and(fits, ~is_unknown)[:, None])
@@ -93,6 +94,15 @@ def row_losses(labels: Tensor, logits: Tensor, real: Tensor, blank: int) -> tupl
     )
     losses = masks.fill(masks.fill(losses, fits), ~is_unknown, math.nan)
     return losses, ops.logical_or(fits, is_unknown)
+
+
+def holds_blank(labels: Tensor, blank: int) -> Tensor:
+    """Whether a row has the blank between two labels, where it cannot be padding."""
+    is_blank = ops.equal(labels, blank)
+    is_label = ops.logical_and(ops.greater_equal(labels, 0), ~is_blank)
+    so_far = ops.cumsum(ops.cast(is_label, "int32"), axis=1)
+    is_between = ops.logical_and(so_far > 0, so_far < _count(is_label)[:, None])
+    return ops.any(ops.logical_and(is_blank, is_between), axis=1)
 
 
 def _to_front(ids: Tensor, keep: Tensor) -> Tensor:

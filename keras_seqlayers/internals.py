@@ -75,6 +75,23 @@ def running_graphs() -> list[GraphRun]:
     return runs
 
 
+def scoring_model() -> tuple[Any, Any]:
+    """The model that is computing its loss or its metrics now, and its outputs. Else two Nones."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code in (
+            keras.Model.compute_loss.__code__,
+            keras.Model.compute_metrics.__code__,
+        ):
+            return frame.f_locals["self"], frame.f_locals["y_pred"]
+    return None, None
+
+
+def logits_of(probabilities: Any) -> Any:
+    """What Keras's softmax was applied to, if it gave this very tensor. Else None."""
+    return getattr(probabilities, "_keras_logits", None)
+
+
 class TrainingStep(NamedTuple):
     """JAX's training step, once it has its gradients. `call_again` is its `stateless_call`."""
 

@@ -6,9 +6,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_seqlayers import ctc
+from keras_seqlayers import ctc, internals
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.formats import check_data_format
+from keras_seqlayers.padding.model_outputs import refuse_padding
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.types import Tensor
 
@@ -60,26 +61,38 @@ class CTC(keras.Loss):
         self.data_format = check_data_format(data_format)
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        if hasattr(y_true, "dense_shape") or hasattr(y_true, "row_splits"):
+            raise ValueError(
+                "`y_true` must be dense. Pad it with -1, by `tf.sparse.to_dense(labels, -1)` or "
+                f"`labels.to_tensor(-1)`. Received: a {type(y_true).__name__}"
+            )
         y_true, y_pred = (y if hasattr(y, "shape") else np.asarray(y) for y in (y_true, y_pred))
         mask = masks.any_mask_of(y_pred)
         self._check(y_true, y_pred, mask, sample_weight)
+        refuse_padding(self.name, y_pred, mask)
         if sample_weight is not None:  # Keras 3.15 on Torch multiplies it by the mask in place
             sample_weight = ops.copy(ops.convert_to_tensor(sample_weight))
-        # As a pair, or Keras would multiply the rows' losses by the mask of the steps.
-        return super().__call__(
-            y_true, ctc.batch_first(y_pred, mask, self.data_format), sample_weight
-        )
+        # As a tuple, or Keras would multiply the rows' losses by the mask of the steps.
+        parts: tuple[Tensor, ...] = ctc.batch_first(y_pred, mask, self.data_format)
+        # Unlike a probability, a logit cannot underflow and so lose its gradient.
+        if (
+            self.data_format == "channels_last"
+            and (logits := internals.logits_of(y_pred)) is not None
+        ):
+            parts += (ops.copy(logits),)
+        return super().__call__(y_true, parts, sample_weight)
 
-    def call(self, y_true: Tensor, y_pred: tuple[Tensor, Tensor]) -> Tensor:
-        scores, real = y_pred[0], ops.cast(y_pred[1], "bool")
-        logits = self._logits(masks.fill(scores, real[..., None]), real)
+    def call(self, y_true: Tensor, y_pred: tuple[Tensor, ...]) -> Tensor:
+        real = ops.cast(y_pred[1], "bool")
+        logits = self._logits(real, *(masks.fill(x, real[..., None]) for x in y_pred[::2]))
         losses, counts = ctc.row_losses(ops.cast(y_true, "int32"), logits, real, self.blank_index)
         return masks.attach_mask(losses, counts)
 
-    def _logits(self, scores: Tensor, real: Tensor) -> Tensor:
+    def _logits(self, real: Tensor, scores: Tensor, logarithms: Tensor = None) -> Tensor:
         if self.from_logits:
             return scores
-        logarithms = ops.log(ops.maximum(scores, _LEAST_PROBABILITY))
+        if logarithms is None:
+            logarithms = ops.log(ops.maximum(scores, _LEAST_PROBABILITY))
         if self.from_logits is not None:
             return logarithms
         sums_to_one = ops.abs(ops.sum(scores, axis=-1) - 1) < _SUM_TOLERANCE
@@ -100,6 +113,14 @@ class CTC(keras.Loss):
             raise ValueError(
                 f"`y_true` must hold labels below {classes}, the number of classes with the blank. "
                 f"Received: the label {y_true.max()}"
+            )
+        if isinstance(y_true, np.ndarray) and ops.any(
+            ctc.holds_blank(y_true, self.blank_index % (classes or 1))
+        ):
+            raise ValueError(
+                "`y_true` has the blank between two labels. If that is a label too, give the model "
+                "one more class, and pass `blank_index=-1`. "
+                f"Received: blank_index={self.blank_index}"
             )
         given = sample_weight.shape if hasattr(sample_weight, "shape") else np.shape(sample_weight)
         if not any(masks.sizes_agree(tuple(given), x) for x in ((), (batch,), (batch, 1))):

@@ -9,6 +9,7 @@ from keras import ops, tree
 from keras_seqlayers import internals
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.formats import check_data_format, mask_format, reformat
+from keras_seqlayers.padding.model_outputs import refuse_padding
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.types import Tensor
 
@@ -46,6 +47,7 @@ class Masked(keras.Metric):
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         y_pred = y_pred if ops.is_tensor(y_pred) else ops.convert_to_tensor(y_pred)
         mask = _mask_on(y_pred)
+        refuse_padding(self.name, y_pred, mask)
         if mask is None and len(y_pred.shape) < 3:  # no sequence
             self.metric.update_state(y_true, y_pred, sample_weight=sample_weight)
             return

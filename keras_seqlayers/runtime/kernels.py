@@ -88,6 +88,12 @@ def _rounded_divide(x: Tensor, y: Tensor) -> Tensor:
 
 
 @kernel
+def _beside(x: Tensor, _: Tensor) -> Tensor:
+    """`x`, in a layer that takes the other tensor for its mask."""
+    return x
+
+
+@kernel
 def _arange(*, size: Any) -> Tensor:
     return ops.arange(size, dtype="int32")
 

@@ -9,6 +9,7 @@ from keras import layers, ops
 import keras_seqlayers as ksl
 from tests.convert import recurrent_graphs as rnn
 from tests.convert.oracle import Written
+from tests.convert.oracle import reloaded as reloaded_model
 from tests.layers.helpers import (
     COMPILED,
     FORMATS,
@@ -164,3 +165,57 @@ def test_a_label_that_is_no_class_is_an_error_or_else_nan():
 def test_a_wrong_shape_is_named(name, value):
     with pytest.raises(ValueError, match=f"`{name}` must.*Received: {name}.shape"):
         ksl.losses.CTC()(**{"y_true": LABELS, "y_pred": LOGITS, name: value})
+
+
+@pytest.mark.parametrize(
+    ("head", "cause"),
+    [
+        (lambda h: h + ksl.BlockLSTM(4)(h), "its mask is lost"),
+        (lambda h: layers.Conv1D(4, 3, padding="same")(h), "mixes it with real steps"),
+        (lambda h: layers.Softmax()(h), "mixes it with real steps"),
+    ],
+)
+@pytest.mark.one_backend
+@pytest.mark.filterwarnings("ignore:Layer")
+def test_an_output_that_has_lost_its_mask_is_refused(head, cause):
+    x = keras.Input((None, 4))
+    model = keras.Model(x, head(ksl.MaskZero()(x)))
+    scores, labels = LOGITS[1:, 1:] * REAL[1:, 1:, None], LABELS[1:]
+    model.compile("sgd", ksl.losses.CTC())
+    with pytest.raises(ValueError, match=cause):
+        model.train_on_batch(scores, labels)
+    safe = ksl.from_keras(model)
+    safe.compile("sgd", ksl.losses.CTC())
+    assert np.isfinite(safe.train_on_batch(scores, labels))
+
+
+@pytest.mark.one_backend
+def test_an_import_keeps_its_mask_past_a_convolution():
+    def function(x, lengths):
+        y, _ = rnn.fused(rnn.swap(x), rnn.lstm_weights("lstm", 4, 3), lengths)
+        return tf.nn.conv1d(rnn.swap(y), rnn.variable("kernel", 3, 3, 4), 1, "SAME")
+
+    lengths, labels = np.int32([5, 3]), LABELS[:2]
+    graph = Written(function, LOGITS[:2], lengths)
+    model = reloaded_model(graph.check())
+    model.compile("sgd", ksl.losses.CTC())
+    expected = by_tensorflow(labels, *graph.expected(), np.arange(5) < lengths[:, None], 0)
+    close(model.test_on_batch([LOGITS[:2], lengths], labels), expected.mean())
+
+
+@pytest.mark.one_backend
+def test_a_softmax_that_underflows_gives_the_loss_of_its_logits():
+    logits = ops.convert_to_tensor(LOGITS * 100)
+    loss = ksl.losses.CTC(reduction=None)
+    close(loss(LABELS, keras.activations.softmax(logits)) / 100, loss(LABELS, logits) / 100)
+
+
+@pytest.mark.one_backend
+def test_a_blank_between_labels_is_no_padding():
+    labels, loss = np.array([[1, 0, 2], [0, 1, 0]]), ksl.losses.CTC(reduction=None)
+    with pytest.raises(ValueError, match="blank between two labels"):
+        loss(labels, LOGITS[:2])
+    assert np.isnan(array(loss(ops.convert_to_tensor(labels), LOGITS[:2]))).tolist() == [
+        True,
+        False,
+    ]

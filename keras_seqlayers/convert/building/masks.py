@@ -7,8 +7,8 @@ ignore padding, but the graph had no such mask, so no layer whose numbers it wou
 from typing import NamedTuple
 
 from keras_seqlayers.convert.symbolic import build
-from keras_seqlayers.convert.symbolic.rules import is_row_by_row
-from keras_seqlayers.convert.symbolic.values import ABSENT, Value, give_name
+from keras_seqlayers.convert.symbolic.traits import is_row_by_row
+from keras_seqlayers.convert.symbolic.values import ABSENT, Value, give_name, walk
 
 _PASS_MASKS_ON = ("Dense", "Dropout")
 _RECURRENT = ("BlockLSTM", "Bidirectional")
@@ -35,7 +35,24 @@ def place_masks(outputs: list[Value]) -> tuple[list[Value], dict[Value, Mask]]:
             masks[value] = mask
         return None
 
-    return build.rewrite(outputs, follow), masks
+    return [_masked_again(y, masks) for y in build.rewrite(outputs, follow)], masks
+
+
+def _masked_again(output: Value, masks: dict[Value, Mask]) -> Value:
+    """The output with the mask of the last sequence before it, if it has just those steps."""
+    if output.rank != 3 or output in masks:
+        return output
+    reached = walk([output], lambda value: () if value in masks else value.args)
+    carriers = [value for value in reached if value in masks]
+    if (
+        len({masks[value].lengths for value in carriers}) != 1
+        or any(masks[x].reversed or x.shape[:2] != output.shape[:2] for x in carriers)
+        or any(value.op == "flip" or value.scopes for value in reached)
+    ):
+        return output
+    masked = give_name(build.make("beside", output, carriers[0]), output.name)
+    masks[masked] = masks[carriers[0]]._replace(carrier=carriers[0])
+    return masked
 
 
 def _unmasked(x: Value) -> Value:

@@ -9,8 +9,8 @@ from keras_seqlayers.convert.symbolic.constants import sizes_in
 from keras_seqlayers.convert.symbolic.equalities import equal_symbols
 from keras_seqlayers.convert.symbolic.patterns import restates_size
 from keras_seqlayers.convert.symbolic.recurrence import scan_parts
-from keras_seqlayers.convert.symbolic.rules import RULES, is_along_axis
 from keras_seqlayers.convert.symbolic.sizes import Atom, Dim
+from keras_seqlayers.convert.symbolic.traits import TRAITS, is_along_axis
 from keras_seqlayers.convert.symbolic.values import Value, walk
 
 
@@ -133,7 +133,7 @@ class _Tracker:
     def _follow(self, value: Value, index: int, place: Place) -> Place | Fate:
         if value.op == "reshape":
             return self._reshaped(value, place)
-        axis = RULES[value.op].axis(value, index, place.axis)
+        axis = TRAITS[value.op].axis(value, index, place.axis)
         if axis is Fate.MIXED:
             self.coupled.add(value)
             return place

@@ -15,7 +15,7 @@ from keras_seqlayers.convert.symbolic.recurrence import (
     dropout_factors,
     lstm_result,
 )
-from keras_seqlayers.convert.symbolic.rules import is_random
+from keras_seqlayers.convert.symbolic.traits import is_random
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, walk
 
 

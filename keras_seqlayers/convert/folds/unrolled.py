@@ -19,7 +19,7 @@ from keras_seqlayers.convert.symbolic.recurrence import (
     lstm_result,
     zero_padding,
 )
-from keras_seqlayers.convert.symbolic.rules import is_pointwise, is_row_by_row
+from keras_seqlayers.convert.symbolic.traits import is_pointwise, is_row_by_row
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, users_of, walk
 
 _LSTMS = ("lstm", "lstm_cell")

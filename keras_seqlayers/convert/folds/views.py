@@ -8,7 +8,7 @@ from typing import Any
 
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.axes import named
-from keras_seqlayers.convert.symbolic.rules import is_along_axis, is_pointwise, is_row_by_row
+from keras_seqlayers.convert.symbolic.traits import is_along_axis, is_pointwise, is_row_by_row
 from keras_seqlayers.convert.symbolic.values import Value, give_name
 
 _MOST_VIEWS = 4  # in a row; more would only make a long chain take quadratic time

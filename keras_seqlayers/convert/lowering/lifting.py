@@ -17,13 +17,13 @@ from keras_seqlayers.convert.symbolic.recurrence import (
     lstm_result,
     zero_padding,
 )
-from keras_seqlayers.convert.symbolic.rules import (
+from keras_seqlayers.convert.symbolic.sizes import Dim
+from keras_seqlayers.convert.symbolic.traits import (
     is_along_axis,
     is_pointwise,
     is_random,
     is_row_by_row,
 )
-from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, give_name, within
 
 _Lifted = tuple[dict[Value, Value], list[Value]]  # the final states, and the time-major outputs

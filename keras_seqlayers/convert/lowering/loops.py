@@ -21,8 +21,8 @@ from keras_seqlayers.convert.symbolic.patterns import (
     without_floor,
 )
 from keras_seqlayers.convert.symbolic.recurrence import Loop, dropout_factors, is_zero
-from keras_seqlayers.convert.symbolic.rules import is_random
 from keras_seqlayers.convert.symbolic.sizes import Dim
+from keras_seqlayers.convert.symbolic.traits import is_random
 from keras_seqlayers.convert.symbolic.values import Value, within
 
 # Lowers some outputs of a function, given its inputs.

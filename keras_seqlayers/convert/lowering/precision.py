@@ -14,7 +14,7 @@ import numpy as np
 from keras_seqlayers.convert.symbolic import intervals, uses
 from keras_seqlayers.convert.symbolic.intervals import UNKNOWN_SIZE, Interval
 from keras_seqlayers.convert.symbolic.recurrence import scan_parts, scan_source
-from keras_seqlayers.convert.symbolic.rules import copied
+from keras_seqlayers.convert.symbolic.traits import copied
 from keras_seqlayers.convert.symbolic.values import Value, users_of, walk
 
 _INT32 = intervals.of_dtype("int32")

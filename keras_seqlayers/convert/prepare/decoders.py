@@ -9,10 +9,10 @@ _WIDER = "Gives a column for every step, where the file gives as many as the lon
 
 
 def mark_greedy_decoders(graph: Graph, ledger: Ledger) -> None:
-    """The matrix gets another width, so this is only for one that goes straight to the outputs."""
+    """The matrix may get another width, so it has to go straight to the outputs."""
     consumers = graph.consumers()
     for node in [node for node in graph.nodes.values() if node.op == "SparseToDense"]:
-        indices, _, values, fill = node.inputs
+        indices, shape, values, fill = node.inputs
         decoder = graph.producer(indices, _COPIES)
         sources = [graph.origin(ref, _COPIES) for ref in (indices, values)]
         if decoder.op != "CTCGreedyDecoder" or sources != [Ref(decoder.name, p) for p in (0, 1)]:
@@ -20,10 +20,11 @@ def mark_greedy_decoders(graph: Graph, ledger: Ledger) -> None:
         if all(
             graph.nodes[n].op in _COPIES for n in downstream(consumers, [node.name]) - {node.name}
         ):
-            edit = Widen(*map(graph.in_file, (Ref(node.name), Ref(decoder.name))))
-            ledger.note("decoder", _WIDER, [node.name], edit)
+            inputs = [*decoder.inputs, fill, shape]
+            if graph.origin(shape, _COPIES) == Ref(decoder.name, 2):
+                edit = Widen(*map(graph.in_file, (Ref(node.name), Ref(decoder.name))))
+                ledger.note("decoder", _WIDER, [node.name], edit)
+                inputs.pop()
             attrs = {key: decoder.attrs[key] for key in ("merge_repeated", "blank_index")}
-            graph.nodes[node.name] = Node(
-                node.name, "GreedyLabels", [*decoder.inputs, fill], attrs, node.dtypes
-            )
+            graph.nodes[node.name] = Node(node.name, "GreedyLabels", inputs, attrs, node.dtypes)
     graph.prune()

@@ -9,8 +9,8 @@ from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.axes import Place
 from keras_seqlayers.convert.symbolic.constants import constant, uniform
 from keras_seqlayers.convert.symbolic.patterns import as_comparison, range_size
-from keras_seqlayers.convert.symbolic.rules import copied, is_pointwise
 from keras_seqlayers.convert.symbolic.sizes import Dim
+from keras_seqlayers.convert.symbolic.traits import copied, is_pointwise
 from keras_seqlayers.convert.symbolic.values import Value, walk
 from keras_seqlayers.runtime.kernels import REDUCTIONS
 

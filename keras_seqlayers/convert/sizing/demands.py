@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator, Mapping
 from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.convert.lowering.interpreter import Demand
 from keras_seqlayers.convert.symbolic import sizes
-from keras_seqlayers.convert.symbolic.rules import is_row_by_row
 from keras_seqlayers.convert.symbolic.sizes import Atom, Dim, Size
+from keras_seqlayers.convert.symbolic.traits import is_row_by_row
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, walk
 
 

@@ -9,8 +9,8 @@ from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.axes import Place
 from keras_seqlayers.convert.symbolic.constants import scalar
 from keras_seqlayers.convert.symbolic.recurrence import Loop
-from keras_seqlayers.convert.symbolic.rules import is_along_axis
 from keras_seqlayers.convert.symbolic.sizes import Dim
+from keras_seqlayers.convert.symbolic.traits import is_along_axis
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, walk
 
 WINDOWS = ("conv", "depthwise_conv", "max_pool", "average_pool")

@@ -9,9 +9,9 @@ from keras_seqlayers.convert.sizing.places import FixedSizeError, is_whole, with
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.axes import Place, reshaped
 from keras_seqlayers.convert.symbolic.constants import uniform
-from keras_seqlayers.convert.symbolic.rules import RULES
 from keras_seqlayers.convert.symbolic.shapes import with_size
 from keras_seqlayers.convert.symbolic.sizes import Dim
+from keras_seqlayers.convert.symbolic.traits import TRAITS
 from keras_seqlayers.convert.symbolic.values import Value, give_name
 
 
@@ -93,7 +93,7 @@ class Stretcher:
         if args == list(value.args):
             raise FixedSizeError(value, f"makes an axis of size {old}")
         return (
-            build.rebuild(value, args) if RULES[value.op].shape else with_shape(value, args, shape)
+            build.rebuild(value, args) if TRAITS[value.op].shape else with_shape(value, args, shape)
         )
 
 
@@ -104,5 +104,5 @@ def sources(value: Value, index: int, target: int) -> list[int]:
     return [
         axis
         for axis in range(arg.rank)
-        if RULES[value.op].axis(value, index, axis) == target and arg.shape[axis] == size
+        if TRAITS[value.op].axis(value, index, axis) == target and arg.shape[axis] == size
     ]

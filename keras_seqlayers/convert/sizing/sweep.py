@@ -14,8 +14,8 @@ from keras_seqlayers.convert.sizing.stretch import Stretcher, sources
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.axes import Place, reshaped
 from keras_seqlayers.convert.symbolic.recurrence import H, Loop, scan_parts
-from keras_seqlayers.convert.symbolic.rules import RULES
 from keras_seqlayers.convert.symbolic.sizes import Dim
+from keras_seqlayers.convert.symbolic.traits import TRAITS
 from keras_seqlayers.convert.symbolic.values import Value, give_name, walk
 
 
@@ -67,7 +67,7 @@ class Sweep:
 
     def target(self, value: Value, index: int, axis: int) -> int | None:
         """The result's axis for one of an argument's, or None if the op works along that."""
-        target = axis if value.op == "squeeze" else RULES[value.op].axis(value, index, axis)
+        target = axis if value.op == "squeeze" else TRAITS[value.op].axis(value, index, axis)
         return target if isinstance(target, int) else None
 
     def given(self, arg: Freed, place: Place, size: Dim, user: Value) -> Freed:
@@ -97,7 +97,7 @@ class Sweep:
                     args[index] = self.given(args[index], own, by_axis[target], value)
         if along:
             result = self.along(value, args, along)
-            if value.rank and not RULES[value.op].shape:
+            if value.rank and not TRAITS[value.op].shape:
                 shape = resized(value.shape, by_axis)
                 return Freed(with_shape(value, result.value.args, shape), places)
             return Freed(result.value, places | result.places)
@@ -156,6 +156,6 @@ class Sweep:
 def _rebuilt(value: Value, args: list[Value], by_axis: dict[int, Dim]) -> Value:
     if value.op == "broadcast_to":
         return build.broadcast_to(args[0], resized(value.shape, by_axis))
-    if RULES[value.op].shape:
+    if TRAITS[value.op].shape:
         return build.rebuild(value, args)
     return with_shape(value, args, resized(value.shape, by_axis))

@@ -7,14 +7,19 @@ from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.axes import named
 from keras_seqlayers.convert.symbolic.constants import constant, evaluate
-from keras_seqlayers.convert.symbolic.rules import RULES, is_along_axis, is_pointwise, is_row_by_row
 from keras_seqlayers.convert.symbolic.shapes import with_size
 from keras_seqlayers.convert.symbolic.sizes import Dim
+from keras_seqlayers.convert.symbolic.traits import (
+    TRAITS,
+    is_along_axis,
+    is_pointwise,
+    is_row_by_row,
+)
 from keras_seqlayers.convert.symbolic.values import Value, give_name, walk
 
 
 def make(op: str, *args: Value, **params: Any) -> Value:
-    infer = RULES[op].shape
+    infer = TRAITS[op].shape
     assert infer, f"{op} is told its shape"
     shape, dtype = infer(*args, **params)
     if any(isinstance(size, int) and size < 0 for size in shape):
@@ -181,7 +186,7 @@ def rebuild(value: Value, args: Sequence[Value]) -> Value:
     """The same op on other arguments."""
     if all(new is old for new, old in zip(args, value.args, strict=True)):
         return value
-    if not RULES[value.op].shape:
+    if not TRAITS[value.op].shape:
         return value.altered(args)
     return give_name(make(value.op, *args, **value.params), value.name)
 

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from keras_seqlayers.convert.symbolic import sizes
-from keras_seqlayers.convert.symbolic.rules import is_pointwise
 from keras_seqlayers.convert.symbolic.sizes import Atom, Dim
+from keras_seqlayers.convert.symbolic.traits import is_pointwise
 from keras_seqlayers.convert.symbolic.values import Value
 
 

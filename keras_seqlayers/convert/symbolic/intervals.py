@@ -9,8 +9,8 @@ import numpy as np
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.axes import named
 from keras_seqlayers.convert.symbolic.recurrence import scan_source
-from keras_seqlayers.convert.symbolic.rules import copied
 from keras_seqlayers.convert.symbolic.sizes import Dim
+from keras_seqlayers.convert.symbolic.traits import copied
 from keras_seqlayers.convert.symbolic.values import Value
 
 # What a size counts as until the model is called. Two of them can be multiplied in 32 bits.

@@ -17,9 +17,9 @@ from keras_seqlayers.convert.symbolic.patterns import (
     unit_reshape,
     without_floor,
 )
-from keras_seqlayers.convert.symbolic.rules import is_along_axis, is_pointwise, is_row_by_row
 from keras_seqlayers.convert.symbolic.shapes import with_size
 from keras_seqlayers.convert.symbolic.sizes import Dim
+from keras_seqlayers.convert.symbolic.traits import is_along_axis, is_pointwise, is_row_by_row
 from keras_seqlayers.convert.symbolic.values import Value, walk
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_seqlayers.convert.symbolic.constants import uniform
 from keras_seqlayers.convert.symbolic.intervals import UNKNOWN_SIZE, Interval, largest
-from keras_seqlayers.convert.symbolic.rules import copied
+from keras_seqlayers.convert.symbolic.traits import copied
 from keras_seqlayers.convert.symbolic.values import Value
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")

@@ -169,6 +169,6 @@ class _Check:
                 raise PaddingError(
                     f"Padding changes {name!r}, though not the model's outputs: with {padding} it "
                     f"is {scores[name].round(6)} for {expected.round(6)}. Either an output has "
-                    f"lost its mask, or {name!r} does not apply masks. Sample weights of zero at "
-                    "the padded steps, with `weighted_metrics`, work in both cases."
+                    f"lost its mask, or {name!r} does not apply masks. Use `from_keras` for the "
+                    "first, and `metrics.Masked` or `losses.CTC` for the second."
                 )

@@ -52,3 +52,13 @@ def test_a_file_for_one_row_of_five_steps_decodes_any():
 def test_an_op_that_would_see_the_other_width_is_refused():
     with pytest.raises(GraphImportError, match=r"CTCGreedyDecoder.*not portable"):
         Written(reader(then=lambda labels: labels[:, -1]), X, LENGTHS).imported()
+
+
+@pytest.mark.one_backend
+def test_a_width_that_the_file_states_is_kept():
+    def function(x, lengths):
+        (labels,), _ = tf.nn.ctc_greedy_decoder(swap(x), lengths)
+        shape = tf.cast([tf.shape(x)[0], 12], tf.int64)
+        return tf.sparse.to_dense(tf.SparseTensor(labels.indices, labels.values, shape), -1)
+
+    Written(function, X, LENGTHS).check()

@@ -2,7 +2,7 @@ import pytest
 
 from keras_seqlayers.convert.folds.order import AFTER_LAYOUT, BEFORE_LAYOUT
 from keras_seqlayers.convert.lowering.ops.table import op
-from keras_seqlayers.convert.symbolic.rules import RULES, Rule, register
+from keras_seqlayers.convert.symbolic.traits import TRAITS, Traits, register
 from keras_seqlayers.runtime.kernels import KERNELS, kernel
 
 pytestmark = pytest.mark.one_backend
@@ -12,13 +12,17 @@ def softmax(x):
     return x
 
 
-def test_every_kernel_has_a_rule():
-    assert KERNELS.keys() <= RULES.keys()
+def test_every_kernel_has_its_traits():
+    assert KERNELS.keys() <= TRAITS.keys()
 
 
 @pytest.mark.parametrize(
     "enter",
-    [lambda: op("Softmax")(softmax), lambda: kernel(softmax), lambda: register("softmax", Rule())],
+    [
+        lambda: op("Softmax")(softmax),
+        lambda: kernel(softmax),
+        lambda: register("softmax", Traits()),
+    ],
     ids=["op", "kernel", "rule"],
 )
 def test_registering_twice_raises(enter):

@@ -13,7 +13,7 @@ Span = tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
-class Rule:
+class Traits:
     """How an op treats its arguments.
 
     Attributes:
@@ -33,18 +33,18 @@ class Rule:
     is_random: bool = False
 
 
-RULES: dict[str, Rule] = {}
+TRAITS: dict[str, Traits] = {}
 
 
-def register(names: str | Iterable[str], rule: Rule) -> None:
+def register(names: str | Iterable[str], traits: Traits) -> None:
     for name in names.split() if isinstance(names, str) else names:
-        if name in RULES:
-            raise ValueError(f"The op {name!r} already has a rule.")
-        RULES[name] = rule
+        if name in TRAITS:
+            raise ValueError(f"The op {name!r} already has its traits.")
+        TRAITS[name] = traits
 
 
 def span(value: Value) -> Span:
-    return RULES[value.op].span(value)
+    return TRAITS[value.op].span(value)
 
 
 def is_pointwise(value: Value) -> bool:
@@ -54,7 +54,7 @@ def is_pointwise(value: Value) -> bool:
 
 def is_along_axis(value: Value) -> bool:
     """Whether the op keeps the rank, and works along its `axis` parameter alone."""
-    return RULES[value.op].span is axes.named
+    return TRAITS[value.op].span is axes.named
 
 
 def is_row_by_row(value: Value) -> bool:
@@ -63,22 +63,24 @@ def is_row_by_row(value: Value) -> bool:
 
 
 def is_random(value: Value) -> bool:
-    return RULES[value.op].is_random
+    return TRAITS[value.op].is_random
 
 
 def copied(value: Value) -> tuple[Value, ...]:
     """The arguments whose elements make up `value`, or none if it computes new ones."""
-    return value.args[RULES[value.op].copies or slice(0)]
+    return value.args[TRAITS[value.op].copies or slice(0)]
 
 
 def _pointwise(
     shape: Callable[..., shapes.Spec], copies: slice | None = None, is_random: bool = False
-) -> Rule:
-    return Rule(shape, axes.aligned, lambda value: (), copies, is_random)
+) -> Traits:
+    return Traits(shape, axes.aligned, lambda value: (), copies, is_random)
 
 
-def _along_axis(shape: Callable[..., shapes.Spec], fate: Fate, copies: slice | None = None) -> Rule:
-    return Rule(shape, partial(axes.unless_named, fate), axes.named, copies)
+def _along_axis(
+    shape: Callable[..., shapes.Spec], fate: Fate, copies: slice | None = None
+) -> Traits:
+    return Traits(shape, partial(axes.unless_named, fate), axes.named, copies)
 
 
 def _last_axis(value: Value) -> Span:
@@ -108,31 +110,32 @@ register("flip", _along_axis(shapes.unchanged, Fate.MIXED, _FIRST))
 register("slice", _along_axis(shapes.sliced, Fate.LOST, _FIRST))
 register("concatenate", _along_axis(shapes.concatenate, Fate.LOST, _ALL))
 
-register("batch_norm", Rule(shapes.unchanged, axes.aligned, _last_axis))
-register("matmul", Rule(shapes.matmul, axes.matmul, _last_axis_by_a_matrix))
-register("einsum", Rule(shapes.einsum, axes.einsum))
-register("ctc_decode", Rule(shapes.labels, partial(axes.batch_only, 2)))
-register("conv", Rule(shapes.conv, partial(axes.batch_only, 1)))
-register("depthwise_conv", Rule(shapes.depthwise, partial(axes.batch_only, 1)))
-register("max_pool average_pool", Rule(shapes.pool, partial(axes.batch_only, 1)))
+register("beside", Traits(shapes.unchanged, axes.same, copies=_FIRST))
+register("batch_norm", Traits(shapes.unchanged, axes.aligned, _last_axis))
+register("matmul", Traits(shapes.matmul, axes.matmul, _last_axis_by_a_matrix))
+register("einsum", Traits(shapes.einsum, axes.einsum))
+register("ctc_decode", Traits(shapes.labels, partial(axes.batch_only, 2)))
+register("conv", Traits(shapes.conv, partial(axes.batch_only, 1)))
+register("depthwise_conv", Traits(shapes.depthwise, partial(axes.batch_only, 1)))
+register("max_pool average_pool", Traits(shapes.pool, partial(axes.batch_only, 1)))
 
-register("arange", Rule(shapes.arange))
+register("arange", Traits(shapes.arange))
 # What a reshape does to an axis is a matter of sizes, which `axes.reshaped` works out.
-register("reshape", Rule(shapes.reshape, copies=_FIRST))
+register("reshape", Traits(shapes.reshape, copies=_FIRST))
 # An axis that happens to have one slice is dropped, so each slice depends on there being others.
-register("squeeze", Rule(shapes.unchanged, axes.mixed, copies=_FIRST))
-register("transpose", Rule(shapes.transpose, axes.transpose, copies=_FIRST))
-register("broadcast_to", Rule(shapes.broadcast_to, axes.aligned, copies=_FIRST))
-register("tile", Rule(shapes.tile, axes.unless_resized, copies=_FIRST))
-register("pad", Rule(shapes.pad, axes.unless_resized, copies=_FIRST))
-register("select", Rule(shapes.select, axes.same, copies=_CHOICES))
-register("take", Rule(shapes.take, axes.take, copies=_FIRST))
-register("pick", Rule(shapes.pick, axes.pick, copies=_FIRST))
-register("reverse_sequence", Rule(shapes.unchanged, axes.pick, copies=_FIRST))
+register("squeeze", Traits(shapes.unchanged, axes.mixed, copies=_FIRST))
+register("transpose", Traits(shapes.transpose, axes.transpose, copies=_FIRST))
+register("broadcast_to", Traits(shapes.broadcast_to, axes.aligned, copies=_FIRST))
+register("tile", Traits(shapes.tile, axes.unless_resized, copies=_FIRST))
+register("pad", Traits(shapes.pad, axes.unless_resized, copies=_FIRST))
+register("select", Traits(shapes.select, axes.same, copies=_CHOICES))
+register("take", Traits(shapes.take, axes.take, copies=_FIRST))
+register("pick", Traits(shapes.pick, axes.pick, copies=_FIRST))
+register("reverse_sequence", Traits(shapes.unchanged, axes.pick, copies=_FIRST))
 
-register("input weight constant absent counter scan", Rule())
-register("layer", Rule(axis=axes.layer))
-register("lstm lstm_cell", Rule(axis=partial(axes.batch_only, 4)))
-register("item", Rule(axis=axes.same))
-register("gate cond state", Rule(axis=axes.aligned, copies=_ALL))
-register("element", Rule(axis=axes.element, copies=_FIRST))
+register("input weight constant absent counter scan", Traits())
+register("layer", Traits(axis=axes.layer))
+register("lstm lstm_cell", Traits(axis=partial(axes.batch_only, 4)))
+register("item", Traits(axis=axes.same))
+register("gate cond state", Traits(axis=axes.aligned, copies=_ALL))
+register("element", Traits(axis=axes.element, copies=_FIRST))

@@ -9,7 +9,6 @@ from keras_seqlayers.convert.errors import GraphImportError, RefusedError
 from keras_seqlayers.convert.folds.order import BEFORE_LAYOUT, run_folds
 from keras_seqlayers.convert.free_sizes import Sizing
 from keras_seqlayers.convert.graph.nodes import Graph
-from keras_seqlayers.convert.graph.tracing import downstream, from_data
 from keras_seqlayers.convert.lowering.interpreter import Lowered, lower
 from keras_seqlayers.convert.report import Change
 from keras_seqlayers.convert.sizing import built_in, demands, pieces
@@ -163,10 +162,8 @@ def _free_steps(graph: Graph, sized: Sized, fixed: dict[InputAxis, int]) -> None
             raise FixedSizeError(x, "has one step only, which does not show how steps follow")
         seeds.setdefault(x, {})[axis] = sizes.symbol(x["name"], axis)
         sized.note(_any_size(axis, size), [x])
-    shapes = [name for name, node in graph.nodes.items() if node.op in ("Shape", "ShapeN", "Size")]
-    from_shapes = downstream(graph.consumers(), shapes) - from_data(graph)
     sized.outputs = build.rewrite(sized.outputs, own_step)
-    sweep = FreeSteps(seeds, sized.outputs, from_shapes)
+    sweep = FreeSteps(seeds, sized.outputs, _from_shapes(graph))
     freed = [each.value for each in sweep.run([*sized.inputs, *sized.outputs])]
     steps = pieces.along_steps(sweep, sized.inputs, sized.outputs)
     lengths = set(fixed.values())
@@ -176,3 +173,12 @@ def _free_steps(graph: Graph, sized: Sized, fixed: dict[InputAxis, int]) -> None
             sized.changes.append(Change("size", description, (label,)))
     sized.inputs, sized.outputs = freed[: len(sized.inputs)], freed[len(sized.inputs) :]
     sized.sizing = replace(sized.sizing, steps=steps)
+
+
+def _from_shapes(graph: Graph) -> set[str]:
+    """The nodes that the graph computes from the shapes of tensors, and from no data."""
+    # This imports TensorFlow, which a program that only loads saved models need not have.
+    from keras_seqlayers.convert.graph.tracing import downstream, from_data
+
+    shapes = [name for name, node in graph.nodes.items() if node.op in ("Shape", "ShapeN", "Size")]
+    return downstream(graph.consumers(), shapes) - from_data(graph)

@@ -43,9 +43,10 @@ def quickstart():
 FOLDERS = ["convert", "layers", "padding", "lstm"]
 PARTS = {"the rest": [f"--ignore=tests/{folder}" for folder in FOLDERS]}
 PARTS |= {folder: [f"tests/{folder}"] for folder in FOLDERS}
-# Halves the time that JAX takes to compile many small programs. TensorFlow's XLA rejects it.
-QUICK_XLA = {
-    "XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+# Halves the time that JAX takes to compile many small programs. `conftest.py` hands it over.
+QUICK_JAX = {
+    "JAX_ONLY_XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false "
+    "--xla_cpu_parallel_codegen_split_count=1"
 }
 
 
@@ -58,8 +59,8 @@ def test():
     suites = {"any backend": ({"KERAS_BACKEND": "torch"}, ["-m", "one_backend"])}
     for part, arguments in PARTS.items():
         for backend in "tensorflow", "jax", "torch":
-            is_quick = backend == "jax" and part in ("layers", "padding")
-            variables = {"KERAS_BACKEND": backend} | (QUICK_XLA if is_quick else {})
+            is_about_numerics = part in ("convert", "lstm")
+            variables = {"KERAS_BACKEND": backend} | ({} if is_about_numerics else QUICK_JAX)
             suites[f"{part} on {backend}"] = variables, [*per_backend, *arguments]
     folders = ["tests/layers", "tests/lstm", "tests/padding", "tests/stored", "tests/training"]
     suites["Keras 3.15"] = oldest, [*per_backend, *folders]

@@ -1,5 +1,6 @@
 import gc
 import importlib
+import os
 
 import keras
 import pytest
@@ -7,6 +8,14 @@ import pytest
 import keras_seqlayers
 from keras_seqlayers.convert.errors import ImportFaultError
 from tests import cudnn
+
+
+def pytest_configure():
+    """JAX reads its flags once. TensorFlow reads the same variable, and aborts on JAX's own."""
+    if keras.backend.backend() == "jax" and (flags := os.environ.get("JAX_ONLY_XLA_FLAGS")):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("XLA_FLAGS", flags)
+            keras.ops.ones(2) + 1
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -26,7 +26,10 @@ MASK = mask_from("xxxxx....", "...xxxxxx", ".x.xx.x.x", ".........")
 EVEN_ROWS = mask_from("xxxx.....", "...xxxxxx", ".x.xx...x", ".........")
 SEQUENCE, CHANNELS_FIRST = (None, 4), (4, None)
 IMAGE, IMAGE_CHANNELS_FIRST, VIDEO = (3, None, 2), (2, 3, None), (None, 3, 3, 2)
-FIRST, LAST = {"data_format": "channels_first"}, {"data_format": "channels_last"}
+FIRST = {"data_format": "channels_first"}
+NOT_ON_3_15 = pytest.mark.skipif(
+    keras.version().startswith("3.15."), reason="its op swaps two arguments, in any model"
+)
 no_negative_steps = pytest.mark.skipif(
     keras.backend.backend() == "torch", reason="Torch cannot slice backwards"
 )
@@ -142,8 +145,11 @@ WINDOWS = [
     case("bilinear", make(layers.UpSampling2D, 2, interpolation="bilinear"), shape=IMAGE),
     case("conv op", lambda x: ops.conv(x, normal(3, 4, 2), 2, "same")),
     case("depthwise op", lambda x: ops.depthwise_conv(x, normal(2, 4, 1), dilation_rate=2)),
-    # On Torch, Keras 3.15 cannot run this op unless it is given a format.
-    case("transposed op", lambda x: ops.conv_transpose(x, normal(3, 2, 4), 2, "same", **LAST)),
+    case(
+        "transposed op",
+        lambda x: ops.conv_transpose(x, normal(3, 2, 4), 2, "same"),
+        marks=NOT_ON_3_15,
+    ),
     case("max op", lambda x: ops.max_pool(x, 2, 2, "same")),
     case("average op", lambda x: ops.average_pool(x, 3, 2, "same"), shape=IMAGE),
 ]

@@ -71,8 +71,9 @@ def quick():
     """lint, and run all but the slow tests on one backend: Torch, or KERAS_BACKEND"""
     lint()
     backend = {"KERAS_BACKEND": os.environ.get("KERAS_BACKEND", "torch")}
-    halves = {"the importer": "tests/convert", "the rest": "--ignore=tests/convert"}
-    run_suites({name: (backend, ["-m", "not slow", half]) for name, half in halves.items()})
+    first = [f"tests/convert/{part}" for part in ("building", "lowering", "readers", "verify")]
+    halves = {"first half": first, "second half": [f"--ignore={folder}" for folder in first]}
+    run_suites({name: (backend, ["-m", "not slow", *half]) for name, half in halves.items()})
 
 
 def run_suites(suites):

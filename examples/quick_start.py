@@ -3,6 +3,7 @@
 The model adds numbers of any length. adder/train.py trained it in TensorFlow 1.15.5.
 """
 
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -14,6 +15,8 @@ import keras
 import numpy as np
 
 import keras_seqlayers as ksl
+
+logging.disable(logging.WARNING)  # TensorFlow takes calls at a few sizes for needless retracing
 
 GRAPH = Path(__file__).parent / "adder" / "model.pb"
 PAIRS = [(7, 5), (999_999, 1), (31_415_926_535_897_932, 27_182_818_284_590_452)]

@@ -45,6 +45,12 @@ class Node:
         values = (v for a in self.attrs.values() for v in (a if isinstance(a, list) else [a]))
         return [value for value in values if isinstance(value, Graph)]
 
+    def inner_nodes(self) -> Iterator["Node"]:
+        """The nodes of those, at any depth."""
+        for function in self.functions():
+            for scope in function.scopes():
+                yield from scope.nodes.values()
+
 
 @dataclass
 class Graph:

@@ -127,5 +127,4 @@ def _without_dropout(node: Node) -> Node:
 def _is_safe(node: Node) -> bool:
     if node.op == "Const":
         return node.attrs["value"] is not None and not node.dtypes[0].startswith("q")
-    inner = (n for f in node.functions() for scope in f.scopes() for n in scope.nodes.values())
-    return all(n.op in _ALLOWED for n in (node, *inner))
+    return all(n.op in _ALLOWED for n in (node, *node.inner_nodes()))

@@ -5,7 +5,7 @@ from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.axes import named
 from keras_seqlayers.convert.symbolic.cells import find_cells
 from keras_seqlayers.convert.symbolic.joined_states import cut_like, parts_of, take_apart
-from keras_seqlayers.convert.symbolic.patterns import as_latch, restates_size
+from keras_seqlayers.convert.symbolic.patterns import as_latch, unsized
 from keras_seqlayers.convert.symbolic.recurrence import (
     CS,
     FINAL_C,
@@ -117,7 +117,7 @@ def _lift_cells(
     for value in within(loop.scope, [*updates.values(), *outputs]):
         if value.op == "lstm_cell":
             cell = LSTM.of(value)
-            h, c = _unsized(cell.h), _unsized(cell.c)
+            h, c = unsized(cell.h), unsized(cell.c)
             loops_back = (updates.get(h), updates.get(c)) == (cell.result(H), cell.result(CS))
             if not loops_back or cell.x not in lifted or any(w.scopes for w in cell.weights):
                 return None
@@ -140,11 +140,6 @@ def _lift_cells(
 def _undropped(state: Value) -> Value:
     """A cell's next state, without a dropout that is switched off and that no layer could hold."""
     return state.args[0] if is_random(state) and state["rate"] == 0 else state
-
-
-def _unsized(state: Value) -> Value:
-    """A cell's state as it was before the cell stated its width."""
-    return state.args[0] if restates_size(state) else state
 
 
 def _without_latches(

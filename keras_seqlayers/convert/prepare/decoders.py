@@ -10,8 +10,10 @@ _WIDER = "Gives a column for every step, where the file gives as many as the lon
 
 def mark_greedy_decoders(graph: Graph, ledger: Ledger) -> None:
     """The matrix may get another width, so it has to go straight to the outputs."""
+    if not (matrices := [node for node in graph.nodes.values() if node.op == "SparseToDense"]):
+        return
     consumers = graph.consumers()
-    for node in [node for node in graph.nodes.values() if node.op == "SparseToDense"]:
+    for node in matrices:
         indices, shape, values, fill = node.inputs
         decoder = graph.producer(indices, _COPIES)
         sources = [graph.origin(ref, _COPIES) for ref in (indices, values)]

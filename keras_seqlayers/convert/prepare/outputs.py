@@ -1,7 +1,6 @@
 """Guesses the outputs of a graph that has no signature. Names are good enough for a guess."""
 
 import re
-from collections.abc import Iterator
 
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
@@ -46,15 +45,9 @@ def _ports(node: Node) -> list[int]:
     return [6] if node.op in LSTM_OPS else [0, 1] if node.op == "TopKV2" else [0]
 
 
-def _inner_nodes(node: Node) -> Iterator[Node]:
-    for function in node.functions():
-        for scope in function.scopes():
-            yield from scope.nodes.values()
-
-
 def _asserts(node: Node) -> bool:
     is_check = node.op in IF_OPS and set(node.dtypes) <= {"bool"}
-    return any(each.op == "Assert" for each in (_inner_nodes(node) if is_check else [node]))
+    return any(each.op == "Assert" for each in (node.inner_nodes() if is_check else [node]))
 
 
 class _Search:
@@ -157,7 +150,7 @@ class _Search:
     def _is_decoded(self, node: Node) -> bool:
         """Whether a node gives ids that a loop has chosen, as a CRF's does."""
         earlier = self.graph.upstream([Ref(node.name)]) if "int" in node.dtypes[0] else []
-        within = [n for outer in earlier for n in _inner_nodes(outer)]
+        within = [n for outer in earlier for n in outer.inner_nodes()]
         within += [n for n in earlier if n.name not in self.outermost]
         return any(n.op == "ArgMax" for n in within)
 

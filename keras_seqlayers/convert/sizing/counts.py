@@ -51,19 +51,22 @@ class Counts:
                 self.of.setdefault(value, steps)
 
     def follow(self, value: Value) -> None:
-        steps = next((self.of[arg] for arg in value.args if arg in self.of), None)
+        steps = self._among_arguments(value)
         if steps and value.dtype != "bool" and _hands_on(value):
             self.of.setdefault(value, steps)
 
     def restated(self, value: Value, args: list[Freed], stretch: Stretcher) -> list[Freed]:
         """The arguments of an op, with the model's number of steps where the file has its own."""
-        steps = next((self.of[arg] for arg in value.args if arg in self.of), None)
+        steps = self._among_arguments(value)
         if not (steps and is_pointwise(value)):
             return args
         return [
             new if old in self.varying else self._constant(value, old, steps, stretch)
             for old, new in zip(value.args, args, strict=True)
         ]
+
+    def _among_arguments(self, value: Value) -> Steps | None:
+        return next((self.of[arg] for arg in value.args if arg in self.of), None)
 
     def _constant(self, user: Value, given: Value, steps: Steps, stretch: Stretcher) -> Freed:
         old, new = steps

@@ -5,7 +5,7 @@ One constant may serve as the rows here and as the steps there, so each use stre
 
 import numpy as np
 
-from keras_seqlayers.convert.sizing.places import FixedSizeError, is_whole, with_shape
+from keras_seqlayers.convert.sizing.places import FixedSizeError, is_whole, spread, with_shape
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.axes import Place, reshaped
 from keras_seqlayers.convert.symbolic.constants import uniform
@@ -61,7 +61,7 @@ class Stretcher:
             if not isinstance(source := reshaped(value.shape, x.shape, place), Place):
                 raise FixedSizeError(value, "splits that axis")
             count = size // (place.outer * place.inner)
-            return build.reshape(self(x, source, source.outer * count * source.inner), shape)
+            return build.reshape(self(x, source, spread(source, count)), shape)
         return self._through(value, place, shape)
 
     def _stored(self, value: Value, place: Place, shape: tuple[Dim, ...]) -> Value:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.constants import REARRANGE, scalar, uniform
-from keras_seqlayers.convert.symbolic.patterns import as_latch, restates_size
+from keras_seqlayers.convert.symbolic.patterns import as_latch, unsized
 from keras_seqlayers.convert.symbolic.recurrence import CS, LSTM, H
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, give_name
 
@@ -74,11 +74,7 @@ def find_cells(values: Iterable[Value]) -> dict[Value, Value]:
 
 def _fresh(state: Value) -> Value:
     latch = as_latch(state)
-    return _unsized(latch.fresh if latch else state)
-
-
-def _unsized(value: Value) -> Value:
-    return value.args[0] if restates_size(value) else value
+    return unsized(latch.fresh if latch else state)
 
 
 def _operands(value: Value, op: str) -> Iterable[tuple[Value, ...]]:
@@ -218,7 +214,7 @@ def _as_cell(step: _Step, recurrent: set[Value]) -> LSTM | None:
     *others, last = sorted(
         step.kernels, key=lambda x: (step.kernels[x] in recurrent, x.shape[1] == units)
     )
-    joined = _unsized(last)
+    joined = unsized(last)
     is_joined = not others and joined.op == "concatenate" and joined["axis"] == 1
     *inputs, h = joined.args if is_joined else (*others, last)
     if not inputs or c.rank != 2 or (h.shape[1], c.shape[1]) != (units, units):

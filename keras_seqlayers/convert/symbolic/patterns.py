@@ -43,6 +43,11 @@ def restates_size(value: Value) -> bool:
     return sum(old != new for old, new in zip(value.args[0].shape, value.shape, strict=True)) == 1
 
 
+def unsized(value: Value) -> Value:
+    """`value` as it was before one of its sizes was restated."""
+    return value.args[0] if restates_size(value) else value
+
+
 def trace(value: Value, rank: int) -> tuple[Value, dict[int, int]]:
     """The source that `value` only casts, transposes or repeats, and where its axes end up.
 

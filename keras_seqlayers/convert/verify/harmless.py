@@ -55,8 +55,7 @@ class _Cutter:
         self.result.outputs = [self._value(ref) for ref in roots]
 
     def _writes_state(self, node: Node) -> bool:
-        inner = (n for f in node.functions() for scope in f.scopes() for n in scope.nodes.values())
-        return any(is_write(n) and n.name in self.trusted for n in (node, *inner))
+        return any(is_write(n) and n.name in self.trusted for n in (node, *node.inner_nodes()))
 
     def _can_run(self, node: Node) -> bool:
         if node.op in ("Placeholder", "PlaceholderV2"):

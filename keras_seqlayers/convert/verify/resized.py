@@ -42,14 +42,10 @@ class Piecewise:
                 chunk[given] = parts[-1][result]
             parts.append(self.reference.run(chunk))
         is_final = steps.ends_at_lengths or not count % steps.size
-        return [
-            _joined(steps, index, parts, count)
-            if index in steps.outputs
-            else last
-            if is_final
-            else None
-            for index, last in enumerate(parts[-1])
-        ]
+        results: list[np.ndarray | None] = [last if is_final else None for last in parts[-1]]
+        for index in steps.outputs:
+            results[index] = _joined(steps, index, parts, count)
+        return results
 
 
 def other_sizes(sizing: Sizing, arrays: Arrays, lengths: list[int]) -> Iterator[Arrays]:

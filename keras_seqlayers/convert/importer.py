@@ -129,9 +129,6 @@ def convert_graph(
     if filled := [v.name for v in walk(outputs) if v.params.get("is_filled") and v["trainable"]]:
         description = "Trains this vector of an LSTM, where the file has a constant or none"
         changes += (Change("weight", description, tuple(filled)),)
-    if sized.rounded:
-        description = "Computes in single precision, where the graph has float64"
-        changes += (Change("precision", description, tuple(sized.rounded)),)
     ends = _describe(graph, graph.inputs + graph.outputs, inputs + outputs, moves)
     report = ImportReport(
         ends[: len(inputs)],

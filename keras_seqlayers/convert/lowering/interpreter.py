@@ -14,6 +14,7 @@ from keras_seqlayers.convert.lowering.loops import lower_loop
 from keras_seqlayers.convert.lowering.ops import OPS
 from keras_seqlayers.convert.lowering.ops.table import DTYPES, require
 from keras_seqlayers.convert.lowering.precision import Precision
+from keras_seqlayers.convert.report import Change
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.constants import constant, weight
 from keras_seqlayers.convert.symbolic.sizes import Dim
@@ -52,7 +53,7 @@ class Lowered(NamedTuple):
     inputs: list[Value]
     outputs: list[Value]
     problems: list[Problem]
-    rounded: list[str]  # the nodes whose float64 arithmetic is done in single precision
+    changes: list[Change]
     demands: list[Demand]
 
 
@@ -87,10 +88,10 @@ def lower(graph: Graph) -> Lowered:
         elif isinstance(output, Value) and output.scopes:
             interpreter.note(ref.node, graph.nodes[ref.node].op, "its output lies inside a cond")
     interpreter.check_portable([y for y in outputs if isinstance(y, Value)], graph)
-    rounded = [] if interpreter.problems else interpreter.check_precision(outputs, graph)
+    changes = [] if interpreter.problems else interpreter.check_precision(outputs, graph)
     demands = {demand[1:]: demand for demand in reversed(interpreter.demands)}.values()
     problems = list(interpreter.problems.values())
-    return Lowered(inputs, outputs, problems, rounded, list(demands)[::-1])
+    return Lowered(inputs, outputs, problems, changes, list(demands)[::-1])
 
 
 class _Interpreter:
@@ -128,8 +129,8 @@ class _Interpreter:
                 advice = self.advice(graph, node) if node else ""
                 self.note(value.name, node.op if node else value.op, reason + advice)
 
-    def check_precision(self, outputs: list[Value], graph: Graph) -> list[str]:
-        """Notes what needs 64 bits, and gives the float64 nodes that do without."""
+    def check_precision(self, outputs: list[Value], graph: Graph) -> list[Change]:
+        """Notes what needs 64 bits, and gives the changes for what does without."""
         cuttable = {
             ref: x
             for ref, x in self.tensors.items()
@@ -142,7 +143,7 @@ class _Interpreter:
         for value, reason in found.faults.items():
             node = graph.nodes.get(value.name)
             self.note(value.name, node.op if node else value.op, reason + advice)
-        return list(dict.fromkeys(value.name for value in found.rounded))
+        return found.changes()
 
     def run(
         self, graph: Graph, inputs: Sequence[Any], outputs: Sequence[Ref], prefix: str

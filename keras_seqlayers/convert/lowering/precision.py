@@ -11,6 +11,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from keras_seqlayers.convert.report import Change
 from keras_seqlayers.convert.symbolic import intervals, uses
 from keras_seqlayers.convert.symbolic.intervals import UNKNOWN_SIZE, Interval
 from keras_seqlayers.convert.symbolic.recurrence import scan_parts, scan_source
@@ -32,6 +33,8 @@ _LINEAR = ("matmul", "einsum", "conv", "depthwise_conv")
 
 _INTEGERS = "its integers may need 64 bits, and Keras keeps only 32 on JAX and Torch"
 _FLOATS = "its floats may need 64 bits, and Keras keeps only 32 on JAX and Torch"
+_PRESUMED = "Takes ids or lengths that fit in 32 bits, where the graph also accepts larger ones"
+_ROUNDED = "Computes in single precision, where the graph has float64"
 
 
 class _Float64(IntEnum):
@@ -53,19 +56,26 @@ class Precision:
         faults: The first values that may be wrong, each with the reason.
         cuts: Values behind those. With them as inputs, the rest of the graph needs no 64 bits.
         lost: The outputs that no cut comes before.
-        rounded: The float64 arithmetic that is left, to be done in single precision.
     """
 
     def __init__(self, outputs: list[Value], cuttable: Collection[Value]) -> None:
         self.faults: dict[Value, str] = {}
         self.cuts: set[Value] = set()
         self.lost: list[Value] = []
-        self.rounded: list[Value] = []
         self._order, self._outputs, self._cuttable = walk(outputs), outputs, cuttable
-        if any(value.dtype in ("int64", "float64") for value in self._order):
+        self._long = [value for value in self._order if value.dtype in ("int64", "float64")]
+        if self._long:
             self._study_uses()
             self._sweep_until_loops_settle()
-            self.rounded = list(filter(self._is_rounded, self._order))
+
+    def changes(self) -> list[Change]:
+        """Where a graph with no faults still departs from the file."""
+        tests = {_PRESUMED: self._is_presumed, _ROUNDED: self._is_rounded}
+        return [
+            Change("precision", description, names)
+            for description, test in tests.items()
+            if (names := tuple(dict.fromkeys(value.name for value in filter(test, self._long))))
+        ]
 
     def _study_uses(self) -> None:
         order, users = self._order, users_of(self._outputs)
@@ -74,8 +84,7 @@ class Precision:
             found = intervals.interval(value, self._intervals)
             self._intervals[value] = Interval() if value.op == "state" else found
         self._limits = uses.find_limits(order, self._intervals)
-        self._masks = uses.used_only(order, users, uses.tests_for_zero, ("abs",))
-        self._truncated = uses.used_only(order, users, _truncates, _MODULAR)
+        self._truncated = uses.used_only(order, users, uses.truncates, _MODULAR)
         # A graph that goes on in float32 has chosen float64 for the part before, and needs it.
         self._float64_throughout = all(v in self._outputs for v in order if _narrows_floats(v))
 
@@ -139,11 +148,14 @@ class Precision:
 
     def _as_input(self, value: Value) -> tuple[Interval, _Float64]:
         kind = _Float64.RAW if value.dtype == "float64" else _Float64.PLAIN
-        return self._limited(value, intervals.of_dtype(value.dtype), is_source=True), kind
+        return self._limited(value, intervals.of_dtype(value.dtype)), kind
 
-    def _limited(self, value: Value, found: Interval, is_source: bool = False) -> Interval:
-        is_mask = is_source and value in self._masks  # nothing but its sign is ever asked for
-        return found.clipped(UNKNOWN_SIZE if is_mask else self._limits.get(value, math.inf))
+    def _limited(self, value: Value, found: Interval) -> Interval:
+        limit = self._limits.get(value, uses.Limit())
+        if limit.is_enforced:
+            return found.clipped(limit.magnitude)
+        # What is computed from ids and lengths may well be large, whatever it is then used for.
+        return found.clipped(max(limit.magnitude, UNKNOWN_SIZE)) if _is_source(value) else found
 
     def _interval(self, value: Value) -> Interval:
         if value in self._carried:
@@ -153,7 +165,7 @@ class Precision:
             return found
         if any(map(self._is_wide, value.args)) and not copied(value):
             return intervals.of_dtype(value.dtype)  # wrong high bits may be left in a small result
-        return self._limited(value, found, value.op == "input" or _floors_floats(value))
+        return self._limited(value, found)
 
     def _is_wide(self, value: Value) -> bool:
         return value.dtype == "int64" and not _INT32.holds(self._intervals[value])
@@ -195,7 +207,9 @@ class Precision:
     def _needs_int64(self, value: Value) -> bool:
         if self._is_wide(value) and (value in self._outputs or _floors_floats(value)):
             return True
-        keeps_low_bits = _truncates(value) or (value.op in _MODULAR and value in self._truncated)
+        keeps_low_bits = uses.truncates(value) or (
+            value.op in _MODULAR and value in self._truncated
+        )
         return any(
             arg.op == "constant" or not (keeps_low_bits or arg in copied(value))
             for arg in filter(self._is_wide, value.args)
@@ -213,14 +227,21 @@ class Precision:
             or self._enters_network(value)
         )
 
+    def _is_presumed(self, value: Value) -> bool:
+        if value.dtype != "int64" or not _is_source(value) or self._is_wide(value):
+            return False
+        is_exact = value.op == "input" and value in self._truncated
+        is_bounded = _INT32.holds(intervals.interval(value, self._intervals))
+        return not (is_exact or is_bounded or self._limits[value].is_enforced)
+
     def _is_rounded(self, value: Value) -> bool:
         computes = bool(value.args) and not copied(value) and value.op not in ("cast", "item")
         on_data = computes and math.isinf(self._intervals[value].magnitude)
         return value.dtype == "float64" and on_data
 
 
-def _truncates(value: Value) -> bool:
-    return value.op == "cast" and "int" in value.dtype and value.dtype != "int64"
+def _is_source(value: Value) -> bool:
+    return value.op == "input" or _floors_floats(value)
 
 
 def _floors_floats(value: Value) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from keras_seqlayers.convert.building.rows import find_rows
 from keras_seqlayers.convert.errors import GraphImportError, RefusedError
@@ -28,9 +28,8 @@ class Sized:
 
     inputs: list[Value]
     outputs: list[Value]
-    rounded: list[str]
     sizing: Sizing
-    changes: list[Change] = field(default_factory=list)
+    changes: list[Change]
 
     def note(self, description: str, inputs: list[Value]) -> None:
         self.changes.append(Change("size", description, tuple(x["name"] for x in inputs)))
@@ -71,7 +70,7 @@ def settle_sizes(graph: Graph, lowered: Lowered) -> Sized:
 def _folded(lowered: Lowered) -> Sized:
     shapes = [sizes.known(x.shape) for x in lowered.inputs]
     outputs = run_folds(BEFORE_LAYOUT, lowered.outputs)
-    return Sized(lowered.inputs, outputs, lowered.rounded, Sizing(shapes))
+    return Sized(lowered.inputs, outputs, Sizing(shapes), [*lowered.changes])
 
 
 def _symbol(graph: Graph, index: int, axis: int) -> Atom:

@@ -12,7 +12,8 @@ from keras_seqlayers.convert.symbolic.traits import copied
 from keras_seqlayers.convert.symbolic.values import Value
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-_KEEP_LARGE = ("cast", "abs", "negative", "relu", "floor", "ceil", "round", "max", "maximum")
+_KEEP_MAGNITUDE = ("cast", "abs", "negative", "floor", "ceil", "round")
+_KEEP_LARGEST = ("relu", "max", "maximum")
 
 
 class Limit(NamedTuple):
@@ -20,9 +21,11 @@ class Limit(NamedTuple):
     # A length is often capped at the number of steps. So is a time span at a table's last row,
     # but that says nothing of how large it was.
     is_length: bool = False
+    # TensorFlow fails on a larger value. Otherwise that would merely be no id and no length.
+    is_enforced: bool = False
 
 
-def find_limits(order: list[Value], known: Mapping[Value, Interval]) -> dict[Value, float]:
+def find_limits(order: list[Value], known: Mapping[Value, Interval]) -> dict[Value, Limit]:
     """How large each value can be that picks rows or steps, or that such a value is made from."""
     positions = _positions(order)
     limits: dict[Value, Limit] = {}
@@ -31,9 +34,9 @@ def find_limits(order: list[Value], known: Mapping[Value, Interval]) -> dict[Val
         found += _passed_back(value, limits[value], known) if value in limits else ()
         for arg, limit in found:
             old = limits.get(arg, Limit())
-            magnitude = min(old.magnitude, limit.magnitude)
-            limits[arg] = Limit(magnitude, old.is_length or limit.is_length)
-    return {value: limit.magnitude for value, limit in limits.items()}
+            firmest = min(old, limit, key=lambda each: (not each.is_enforced, each.magnitude))
+            limits[arg] = firmest._replace(is_length=old.is_length or limit.is_length)
+    return limits
 
 
 def _positions(order: list[Value]) -> set[Value]:
@@ -55,7 +58,8 @@ def _positions(order: list[Value]) -> set[Value]:
 def _as_index(value: Value, positions: set[Value]) -> Iterator[tuple[Value, Limit]]:
     if value.op in ("take", "pick", "reverse_sequence"):
         size = value.args[0].shape[value.params.get("axis", 1)]
-        yield value.args[1], Limit(largest(size), value.op != "take" or not isinstance(size, int))
+        is_length = value.op != "take" or not isinstance(size, int)
+        yield value.args[1], Limit(largest(size), is_length, is_enforced=True)
     elif value.op == "lstm":
         yield value.args[3], Limit(UNKNOWN_SIZE, True)
     elif value.op in _COMPARISONS:  # a sequence mask, or a one-hot code
@@ -69,19 +73,21 @@ def _passed_back(
     value: Value, limit: Limit, known: Mapping[Value, Interval]
 ) -> Iterator[tuple[Value, Limit]]:
     def at_most(magnitude: float) -> Limit:
-        return limit._replace(magnitude=magnitude)
+        # One that leaves room for 64 bits must not displace a smaller limit from another use.
+        return Limit(magnitude, limit.is_length, limit.is_enforced and magnitude < 2**31)
 
+    presumed = limit._replace(is_enforced=False)
     match value.op, value.args:
         case "slice" | "take" | "pick", (x, *_):
             # Steps are alike, but a column of ids may have one of times beside it.
             if not isinstance(x.shape[value.params.get("axis", 1)], int):
-                yield x, limit
+                yield x, presumed
         case "minimum" | "where" | "select", args:
-            yield from ((arg, limit) for arg in args[-2:] if limit.is_length)
-        case "add", args if all(arg.op != "negative" for arg in args):
-            for arg, other in args, args[::-1]:
-                offset = known[other].magnitude if other.op == "constant" else 0
-                yield arg, at_most(limit.magnitude + offset)
+            yield from ((arg, presumed) for arg in args[-2:] if limit.is_length)
+        case op, args if op in _KEEP_LARGEST or truncates(value):
+            yield from ((arg, presumed) for arg in args)
+        case "add", args if all(arg.op not in ("negative", "constant") for arg in args):
+            yield from ((arg, presumed) for arg in args)
         case "add" | "subtract", args:
             for arg, other in args, args[::-1]:
                 yield arg, at_most(limit.magnitude + known[other].magnitude)
@@ -92,13 +98,19 @@ def _passed_back(
         case "divide" | "rounded_divide" | "floor_divide", (x, y):
             yield x, at_most((limit.magnitude + 1) * known[y].magnitude)
         case op, args:
-            yield from ((arg, limit) for arg in (args if op in _KEEP_LARGE else copied(value)))
+            yield from ((arg, limit) for arg in (args if op in _KEEP_MAGNITUDE else copied(value)))
 
 
 def _least_factor(constant: Value) -> float:
     if constant.data.dtype == object:
         return 1
     return np.abs(constant.data.astype(float)).min(initial=math.inf)
+
+
+def truncates(value: Value) -> bool:
+    """Whether `value` keeps only the low bits of an integer."""
+    is_narrow = value.op == "cast" and "int" in value.dtype and value.dtype != "int64"
+    return is_narrow and not value.args[0].is_float
 
 
 def tests_for_zero(value: Value) -> bool:

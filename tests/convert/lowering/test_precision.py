@@ -13,6 +13,7 @@ from tests.convert.oracle import Written, assert_equal, bare, integers, normal, 
 
 X, IDS, LENGTHS = normal(3, 5, 4), integers(9, 3, 5).astype("int64"), np.int64([5, 1, 3])
 SECONDS = 1.7e9 + np.abs(normal(3, 5)).astype("float64").cumsum(1) * 20
+MILLISECONDS = (SECONDS * 1000).astype("int64")
 HASHES = np.random.default_rng(0).integers(0, 2**40, (3, 5))
 
 
@@ -53,7 +54,7 @@ EXACT = {
     "ids": (lambda i: [embed(i + 1), i > 0, single(i), i * 2, tf.reduce_sum(tf.sign(i), 1)], IDS),
     "one-hot ids": (lambda i: [tf.one_hot(i, 9), single(i)], IDS),
     "shifted ids": (lambda i: [embed(i[:, :-1]), tf.equal(i, 3)], IDS),
-    "a mask": (lambda i: [tf.not_equal(i, 0), i[..., None] > 0], IDS),
+    "ids and their mask": (lambda i: [embed(tf.cast(i, tf.int32)), tf.not_equal(i, 0)], IDS),
     "a mean": (lambda x, n: tf.reduce_sum(masked(x, n), 1) / single(n)[:, None], X, LENGTHS),
     "the longest": (lambda x, n: [x[..., 0] * single(tf.sequence_mask(n)), single(n)], X, LENGTHS),
     "strided lengths": (lambda x, n: [masked(x, (n + 1) // 2), n * 160], X, LENGTHS),
@@ -83,6 +84,10 @@ REFUSED = {
     "a filter": (lambda t: tf.tanh(single(t[:, :2] @ np.float64([[-1], [1]]))), SECONDS),
     "seconds in int32": (lambda t: -single(gaps(tf.cast(t, tf.float64))), SECONDS.astype("int32")),
     "buckets": (lambda h: [embed(h % 10), single(h > 0)], HASHES),
+    "a mask of times": (lambda t, x: x * single(t > 0)[..., None], MILLISECONDS, X),
+    "a mask of keys": (lambda k, x: masked(x, tf.math.count_nonzero(k, 1)), IDS << 32, X),
+    "signs": (lambda t, x: masked(x, tf.reduce_sum(tf.sign(t), 1)), MILLISECONDS, X),
+    "scaled lengths": (lambda x, n: -single(tf.sequence_mask(n * 2**31, whole(5))), X, LENGTHS),
     "capped": (lambda h: embed(tf.minimum(h, 9)), HASHES),
     "a large number": (lambda h: tf.math.log(single(h)), HASHES),
     "small gaps": (lambda t: embed(gaps(t)), IDS.cumsum(1) + 2**40),
@@ -107,6 +112,22 @@ def test_what_needs_64_bits_is_refused_with_a_cut_that_works(name):
         fetches = options["inputs"], options.get("outputs", graph.outputs)
         given, expected = session.run(fetches, dict(zip(graph.inputs, graph.arrays, strict=True)))
     assert_equal(model.predict_on_batch(bare(given)), expected)
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(
+    ("function", "is_listed"),
+    [
+        (lambda n: [embed(n + 1), single(n)], False),  # TensorFlow fails on a large one
+        (lambda n: tf.sequence_mask(n, 6), False),  # it casts them to int32 itself
+        (lambda n: tf.sequence_mask(n, whole(6)), True),
+        (lambda n: [embed(tf.cast(n, tf.int32)), single(n)], True),
+        (lambda n: embed(tf.maximum(n, 0)), True),
+    ],
+)
+def test_ids_and_lengths_that_must_fit_are_listed_if_tensorflow_takes_any(function, is_listed):
+    changes = Written(function, LENGTHS).check().import_report.changes
+    assert [(c.kind, c.nodes) for c in changes] == [("precision", ("in0",))] * is_listed
 
 
 @pytest.mark.one_backend

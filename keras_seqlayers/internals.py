@@ -3,7 +3,8 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import keras
@@ -52,6 +53,12 @@ def graph_of(layer: Any) -> Any:
     return layer._functional if isinstance(layer, keras.Sequential) else layer
 
 
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
 class GraphRun(NamedTuple):
     """A Functional model in mid-call. Symbolic tensors are given by their ids."""
 
@@ -66,8 +73,8 @@ def running_graphs() -> list[GraphRun]:
 
     Keras's call context does not do: JAX's trainer enters a model without it.
     """
-    runs, frame = [], inspect.currentframe()
-    while frame := frame and frame.f_back:
+    runs = []
+    for frame in _callers():
         if frame.f_code is keras.Function._run_through_graph.__code__:
             graph, node, values = (frame.f_locals[key] for key in ("self", "node", "tensor_dict"))
             first = next(iter(node.arguments.args), None)
@@ -77,8 +84,7 @@ def running_graphs() -> list[GraphRun]:
 
 def scoring_model() -> tuple[Any, Any]:
     """The model that is computing its loss or its metrics now, and its outputs. Else two Nones."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    for frame in _callers():
         if frame.f_code in (
             keras.Model.compute_loss.__code__,
             keras.Model.compute_metrics.__code__,
@@ -101,8 +107,7 @@ class TrainingStep(NamedTuple):
 
 def jax_training_step() -> TrainingStep | None:
     """The step that is updating its metrics now, if it is Keras's own for JAX."""
-    frame = inspect.currentframe() if keras.backend.backend() == "jax" else None
-    while frame := frame and frame.f_back:
+    for frame in _callers() if keras.backend.backend() == "jax" else ():
         if frame.f_code is keras.Model.train_step.__code__ and "y_pred" in frame.f_locals:
             model, state, x, outputs = (frame.f_locals[k] for k in ("self", "state", "x", "y_pred"))
             mode = {"training": True} if model._call_has_training_arg else {}

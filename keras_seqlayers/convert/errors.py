@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 
 class GraphImportError(ValueError):
@@ -12,6 +12,20 @@ class GraphImportError(ValueError):
 
 class RefusedError(GraphImportError):
     """Why a node cannot be imported, as a clause about it: "its axis is not a constant"."""
+
+
+class Problem(NamedTuple):
+    name: str
+    op: str
+    reason: str
+
+
+class UnsupportedNodesError(GraphImportError):
+    """Every node that stops a graph from being imported."""
+
+    def __init__(self, message: str, problems: Sequence[Problem] = ()) -> None:
+        super().__init__(message)
+        self.problems = problems
 
 
 class ImportFaultError(GraphImportError):

@@ -10,10 +10,15 @@ import numpy as np
 
 from keras_seqlayers.convert.building.model import connect
 from keras_seqlayers.convert.building.rows import find_rows
-from keras_seqlayers.convert.errors import GraphImportError, RefusedError, reporting_faults
+from keras_seqlayers.convert.errors import (
+    GraphImportError,
+    RefusedError,
+    UnsupportedNodesError,
+    reporting_faults,
+)
 from keras_seqlayers.convert.folds.order import AFTER_LAYOUT, run_folds
 from keras_seqlayers.convert.graph.nodes import Graph, Ref
-from keras_seqlayers.convert.lowering.interpreter import STRUCTURAL_OPS, Problem, lower
+from keras_seqlayers.convert.lowering.interpreter import STRUCTURAL_OPS, lower
 from keras_seqlayers.convert.lowering.ops import OPS
 from keras_seqlayers.convert.prepare.load import load_prepared
 from keras_seqlayers.convert.report import Change, ImportReport, LSTMReport, TensorReport
@@ -79,12 +84,6 @@ def supported_ops() -> frozenset[str]:
     return frozenset(OPS) | STRUCTURAL_OPS
 
 
-def unsupported_nodes(graph: Graph) -> list[Problem]:
-    """The `(node name, op, reason)` of everything that stops the graph from being imported."""
-    with _converting():
-        return lower(graph).problems
-
-
 def convert_graph(
     graph: Graph,
     changes: tuple[Change, ...] = (),
@@ -96,8 +95,8 @@ def convert_graph(
     with _converting():
         lowered = lower(graph)
         if problems := lowered.problems:
-            lines = "".join(f"\n  {node!r} ({op}): {reason}." for node, op, reason in problems)
-            raise GraphImportError(f"These nodes cannot be imported:{lines}")
+            lines = "".join(f"\n  {name!r} ({op}): {reason}." for name, op, reason in problems)
+            raise UnsupportedNodesError(f"These nodes cannot be imported:{lines}", problems)
         if not lowered.inputs:
             raise GraphImportError("The outputs depend on no input. Name one with `inputs=`.")
         sized = settle_sizes(graph, lowered)

@@ -10,6 +10,7 @@ from keras_seqlayers.convert.errors import (
     GraphImportError,
     ImportFaultError,
     OptionsNeededError,
+    UnsupportedNodesError,
     naming,
     reporting_faults,
 )
@@ -22,7 +23,7 @@ from keras_seqlayers.convert.graph.tracing import (
     arguments,
     is_scalar,
 )
-from keras_seqlayers.convert.importer import convert_graph, unsupported_nodes
+from keras_seqlayers.convert.importer import convert_graph
 from keras_seqlayers.convert.prepare.pipeline import Options, prepare
 from keras_seqlayers.convert.readers.source import read_source
 from keras_seqlayers.convert.report import LSTMReport
@@ -124,14 +125,12 @@ def _describe(graph: Graph, found: Inspection, is_prepared: bool) -> None:
     # The steps of an unrolled cell share their kernel.
     found.lstms = list(dict(reversed(list(_lstms(graph, {})))).values())[::-1]
     if is_prepared:
-        found.unsupported = [
-            {"name": n, "op": op, "reason": why} for n, op, why in unsupported_nodes(graph)
-        ]
-    if is_prepared and not found.unsupported:
         try:
             _, report = convert_graph(graph, batch_first=False)
         except ImportFaultError:
             raise
+        except UnsupportedNodesError as error:
+            found.unsupported = [problem._asdict() for problem in error.problems]
         except GraphImportError as error:
             found.problems.append(str(error))
         else:

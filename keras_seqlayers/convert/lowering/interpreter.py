@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from keras_seqlayers.convert.errors import RefusedError, reporting_faults
+from keras_seqlayers.convert.errors import Problem, RefusedError, reporting_faults
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 from keras_seqlayers.convert.lowering import conds, cuts
 from keras_seqlayers.convert.lowering.conds import Branch
@@ -32,12 +32,6 @@ _CONTROL_ATTRS = {
 _MOST_ADVICE = 10  # finding a cut takes a pass over the graph
 _DEAD = "dead"  # in a branch that is never taken
 _FAILED = "failed"  # behind a node that was refused
-
-
-class Problem(NamedTuple):
-    node: str
-    op: str
-    reason: str
 
 
 class Demand(NamedTuple):

@@ -23,7 +23,7 @@ AtFile = Mapping[Atom, int]
 
 def fixers(graph: Graph, lowered: Lowered, at_file: AtFile) -> Iterator[str]:
     """The nodes that may be right only at the file's sizes."""
-    yield from (problem.node for problem in lowered.problems)
+    yield from (problem.name for problem in lowered.problems)
     yield from (demand.node for demand in lowered.demands if _is_broken(demand, at_file))
     yield from (value.name for value in walk(lowered.outputs) if _has_position(value, at_file))
     nodes = [node for scope in graph.scopes() for node in scope.nodes.values()]

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_seqlayers.convert.importer import convert_graph, supported_ops, unsupported_nodes
+from keras_seqlayers.convert.importer import convert_graph, supported_ops
 from keras_seqlayers.convert.prepare.load import load_graph
 from tests.convert import recurrent_graphs as rnn
 from tests.convert.oracle import Written, assert_equal, kinds, normal, reloaded, variable
@@ -83,7 +83,6 @@ def test_the_graph_is_left_as_it_was():
     graph = load_graph(written.graph.as_graph_def(), outputs=[written.outputs[0].name])
     before = repr(graph)
     convert_graph(graph)
-    assert unsupported_nodes(graph) == []
     assert repr(graph) == before
     assert {node.op for node in graph.nodes.values()} <= supported_ops()
 

@@ -45,7 +45,7 @@ def updates(graph: Graph) -> Iterator[tuple[Node, Node]]:
     """The same, with the writes to a part of a variable. An optimiser's steps are left out."""
     for write in graph.nodes.values():
         if is_write(write) and "Apply" not in write.op and len(write.inputs) > 1:
-            variable = graph.producer(write.inputs[0], CARRIERS)
+            variable = graph.producer(write.inputs[0], (*CARRIERS, *_SIGNS))
             if variable.op in (*VARIABLE_OPS, "Const"):
                 yield write, variable
 
@@ -57,13 +57,19 @@ def find_averages(graph: Graph) -> list[Average]:
     data, needed = from_data(graph), {node.name for node in graph.upstream(graph.outputs)}
     # While not training, a graph may switch the momentum to 1, so try both sides of its conds.
     sides = [Constants(graph, branch=1), Constants(graph, branch=0)]
-    plain, by_helper = [], defaultdict(list)
+    found, by_helper = [], defaultdict(list)
     for write, variable in writes:
         on, off = (_Update(constants, data, needed, write, variable) for constants in sides)
         if helper := on.helper():
             by_helper[helper].append(on)
         elif average := on.average() or off.average():
-            plain.append(average)
+            found.append(average)
+    plain = [
+        average
+        for first in found
+        if first.statistic.node in data
+        for average in _averages_of_copy(first, found) or [first]
+    ]
     # With `zero_debias`, a helper does the averaging, and the real average is derived from it.
     debiased = [
         average._replace(variable=update.variable, writes=(*average.writes, update.write.name))
@@ -72,6 +78,30 @@ def find_averages(graph: Graph) -> list[Average]:
         if update.removes_bias()
     ]
     return [average for average in plain if average.variable.name not in by_helper] + debiased
+
+
+def _averages_of_copy(copy: Average, averages: list[Average]) -> list[Average]:
+    """A variable may only take each batch's statistic, for another one to average it."""
+    return [
+        average._replace(statistic=copy.statistic, writes=(*copy.writes, *average.writes))
+        for average in (averages if copy.momentum == 0 else ())
+        if average.statistic == Ref(copy.variable.name)
+    ]
+
+
+def paused_averages(graph: Graph) -> list[Node]:
+    """The variables that the outputs update only with a momentum of 1, which changes nothing."""
+    constants, data = Constants(graph), from_data(graph)
+    waited_for = {node.name for node in graph.upstream(graph.outputs, controls=True)}
+    paused = {
+        write.name
+        for write, variable in assignments(graph)
+        if write.name in waited_for
+        and _Update(constants, data, set(), write, variable).terms == {Ref(variable.name): 1}
+    }
+    run = [(write, variable) for write, variable in updates(graph) if write.name in waited_for]
+    moving = {variable.name for write, variable in run if write.name not in paused}
+    return [variable for _, variable in run if variable.name not in moving]
 
 
 class _Update:
@@ -97,7 +127,7 @@ class _Update:
         if len(terms) != 1 or not 0 <= momentum < 1:
             return None
         ((statistic, share),) = terms.items()
-        if statistic.node not in self.data or not math.isclose(momentum + share, 1, rel_tol=1e-6):
+        if not math.isclose(momentum + share, 1, rel_tol=1e-6):
             return None
         known = round(momentum, 6) if self.is_rate_known else None
         return Average(self.variable, statistic, known, (self.write.name,))

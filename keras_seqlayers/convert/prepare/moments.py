@@ -19,6 +19,7 @@ _DEVIATIONS = (*_REARRANGEMENTS, "Sub", "SquaredDifference", "Square", "Pow", "A
 _ARITHMETIC = (
     *(*_DEVIATIONS, *ADD_OPS, *DIVIDE_OPS, *SELECT_OPS, "Merge", "BiasAdd", "DivNoNan"),
     *("Sqrt", "Rsqrt", "Reciprocal", "Inv", "Neg", "Maximum", "Minimum", "Tile", "BroadcastTo"),
+    *("Relu", "ClipByValue"),  # which keep a variance from going below zero
 )
 _JOINS = ("AddN", "Pack", "Concat", "ConcatV2")  # as of the statistics of several towers
 _MOST_OPS = 12  # from a statistic to where it meets its subject again
@@ -53,6 +54,17 @@ class Moments:
             frontier = {node.name for node in nodes} - reached
             reached = reached | frontier
         return False
+
+    def pools_rows(self, ref: Ref) -> bool:
+        """Whether the inputs reach a tensor only by reductions over axis 0, of whatever kind."""
+        pending = [ref.node]
+        for name in pending:
+            node = self.graph.nodes[name]
+            if node.op == "Placeholder":
+                return False
+            if "keep_dims" not in node.attrs or 0 not in self._axes(node):
+                pending += {ref.node for ref in self._operands(node)}.difference(pending)
+        return True
 
     def of_batches(self) -> list[Ref]:
         """The statistics over axis 0 by which the outputs are normalised."""

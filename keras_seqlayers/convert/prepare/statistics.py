@@ -14,12 +14,13 @@ from keras_seqlayers.convert.graph.ledger import Give, Ledger, Normalise
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, const_node
 from keras_seqlayers.convert.graph.shapes import infer_shapes
 from keras_seqlayers.convert.graph.tensors import numpy_dtype
-from keras_seqlayers.convert.graph.tracing import FUSED_NORM_OPS
+from keras_seqlayers.convert.graph.tracing import FUSED_NORM_OPS, Constants
 from keras_seqlayers.convert.prepare.averages import (
     VIEWS,
     Average,
     assignments,
     find_averages,
+    paused_averages,
     updates,
 )
 from keras_seqlayers.convert.prepare.moments import Moments
@@ -33,23 +34,27 @@ def use_moving_statistics(
     if not any(updates(graph)):
         return
     moments, history = Moments(graph), _History(graph, stored, given)
+    for variable in paused_averages(graph):
+        history.freeze(variable)
     kept: dict[Ref, list[Average]] = defaultdict(list)
+    averages = [(moments.before_virtual_batches(a.statistic), a) for a in find_averages(graph)]
+    normalising = {ref for ref, _ in averages if moments.normalises(ref)}
+    normalised = {subject for ref in normalising for subject in moments.subjects(ref)}
     others = []
-    for average in find_averages(graph):
-        statistic = moments.before_virtual_batches(average.statistic)
-        if moments.normalises(statistic):
-            kept[statistic].append(average)
+    for ref, average in averages:
+        # A variance belongs with its mean, even where both are taken of a selection of the steps.
+        is_sibling = ref.node in moments.needed and moments.subjects(ref) & normalised
+        if ref in normalising or is_sibling:
+            kept[ref].append(average)
         else:
-            others.append(statistic)
+            others.append(average)
     chosen = {ref: found for ref in kept if (found := _updated(ref, kept[ref], history))}
     replaced = {subject for ref in chosen for subject in moments.subjects(ref)}
     _substitute(graph, chosen, history, ledger)
 
     moments = Moments(graph)
-    siblings = [
-        ref for ref in others if ref.node in moments.needed and moments.subjects(ref) & replaced
-    ]
-    if left := moments.of_batches() + siblings:
+    _refuse_unused(moments, others, history)
+    if left := moments.of_batches():
         explained = {name for found in kept.values() for each in found for name in each.writes}
         _refuse_unexplained(moments, left, replaced, explained, history)
     for ref in kept.keys() - chosen.keys():
@@ -91,9 +96,11 @@ class _History:
         value = self.value(variable)
         if value is None or np.all(value == 0) or np.all(value == 1):
             return False
+        constants = Constants(self.graph)
         for node in self.assigned[variable.name]:
             start = self.graph.producer(node.inputs[1], VIEWS) if node.op == "Fill" else node
-            if start.op == "Const" and np.size(first := start.attrs["value"]) in (1, value.size):
+            first = start.attrs.get("value", constants.value(Ref(start.name)))
+            if first is not None and first.size in (1, value.size):
                 if np.all(first.ravel() == value.ravel()):
                     return False
             elif _is_drawn(self.graph, node):
@@ -164,6 +171,17 @@ def _layout(shape: tuple[int | None, ...] | None, count: int) -> list[int] | Non
     if np.prod(sizes) != count and len(sizes) > 1:  # one average serves all virtual batches
         sizes[1] = 1
     return sizes if np.prod(sizes) == count else None
+
+
+def _refuse_unused(moments: Moments, averages: list[Average], history: _History) -> None:
+    """Raises if the outputs use a statistic, but not the average that training kept of it."""
+    for variable, statistic, momentum, _ in averages:
+        is_passed_over = statistic.node in moments.needed and variable.name not in moments.needed
+        is_average = is_passed_over and momentum != 0 and moments.pools_rows(statistic)
+        if is_average and history.was_updated(variable):
+            raise _refusal(
+                statistic.node, f"its moving average {variable.name!r} does not provably replace it"
+            )
 
 
 def _refuse_unexplained(

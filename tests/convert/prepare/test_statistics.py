@@ -180,3 +180,93 @@ def test_step_of_an_average_is_not_guessed_to_be_an_output(tmp_path):
         opened.run(updates, {"x:0": X})
         report = import_tf_graph(save_checkpoint(opened, tmp_path)).import_report
     assert [tensor.name for tensor in report.outputs] == ["logits:0"]
+
+
+def standardised(moments, update=UPDATES["blend"], start=(0.0, 1.0)):
+    """Builds "x" to "y". Returns what inference computes, and the updates."""
+    x = features()
+    own = moments(x)
+    kept = [v1.Variable(tf.ones([2]) * number, False, use_resource=False) for number in start]
+    tf.identity(tf.nn.batch_normalization(x, *own, None, None, 0.1), "y")
+    return tf.nn.batch_normalization(x, *kept, None, None, 0.1), list(map(update, kept, own))
+
+
+def plain_moments(x):
+    return tf.nn.moments(x, [0, 1])
+
+
+def trained(opened, updates, folder):
+    opened.run(v1.global_variables_initializer())
+    for seed in range(3):
+        opened.run(updates, {"x:0": normal(4, 5, 2, seed=seed) * 2 + 1})
+    return save_checkpoint(opened, folder)
+
+
+def by_way_of_a_copy(average, value):
+    copy = v1.Variable(tf.zeros([2]), False, use_resource=True)
+    with tf.control_dependencies([copy.assign(value)]):
+        return UPDATES["subtract"](average, copy.read_value())
+
+
+@pytest.mark.parametrize(
+    ("moments", "update"),
+    [
+        (lambda x: tf.nn.moments(tf.boolean_mask(x, x[..., 0] > -1), [0]), UPDATES["blend"]),
+        (lambda x: (plain_moments(x)[0], tf.nn.relu(plain_moments(x)[1])), UPDATES["blend"]),
+        (plain_moments, by_way_of_a_copy),
+    ],
+    ids=["of the real steps", "clipped variance", "by way of a copy"],
+)
+def test_less_direct_averages_are_used(tmp_path, moments, update):
+    with session() as opened:
+        right, updates = standardised(moments, update)
+        source, expected = trained(opened, updates, tmp_path), opened.run(right, {"x:0": X})
+    model = import_tf_graph(source, outputs=["y"])
+    assert_close(model.predict_on_batch(X), expected)
+    verify_import(model, tmp_path, outputs=["y"])
+
+
+@pytest.mark.parametrize(
+    ("moments", "update"),
+    [
+        (lambda x: (tf.reduce_min(x, [0, 1]), tf.reduce_max(x, [0, 1])), UPDATES["blend"]),
+        (plain_moments, lambda v, value: v1.assign_add(v1.assign(v, v * 0.5), value * 0.5)),
+    ],
+    ids=["a range", "in two writes"],
+)
+def test_average_of_an_unknown_kind_is_not_passed_over(tmp_path, moments, update):
+    with session() as opened:
+        _, updates = standardised(moments, update)
+        with pytest.raises(GraphImportError, match="normalisation in training mode"):
+            import_tf_graph(trained(opened, updates, tmp_path), outputs=["y"])
+
+
+def test_average_that_only_watches_an_activation_changes_nothing(tmp_path):
+    with session() as opened:
+        y = tf.tanh(tf.reduce_mean(features(), 1), "y")
+        update = UPDATES["blend"](v1.Variable(tf.zeros([4, 2]), False), y)
+        model = import_tf_graph(trained(opened, update, tmp_path), outputs=["y"])
+    assert_close(model.predict_on_batch(X), np.tanh(X.mean(1)))
+
+
+def test_average_that_is_still_at_a_computed_start_is_not_used(tmp_path):
+    with session() as opened:
+        standardised(plain_moments, start=(0.25, 0.5))
+        source, expected = trained(opened, [], tmp_path), opened.run("y:0", {"x:0": X})
+    model = import_tf_graph(source, outputs=["y"])
+    assert_close(model.predict_on_batch(X), expected)
+
+
+def test_average_that_inference_updates_with_a_momentum_of_one_is_no_state(tmp_path):
+    with session() as opened:
+        x, flag = features(), v1.placeholder_with_default(True, [])
+        kept = [v1.Variable([number] * 2, False) for number in (0.0, 1.0)]
+        pair = tf.cond(flag, lambda: list(plain_moments(x)), lambda: list(map(tf.identity, kept)))
+        share = 1 - tf.cond(flag, lambda: 0.75, lambda: 1.0)
+        updates = [v.assign_sub((v - new) * share) for v, new in zip(kept, pair, strict=True)]
+        with tf.control_dependencies(updates):
+            y = tf.identity(tf.nn.batch_normalization(x, *pair, None, None, 0.1), "y")
+        source, expected = trained(opened, y, tmp_path), opened.run(y, {x: X, flag: False})
+    model = import_tf_graph(source, outputs=["y"])
+    assert_close(model.predict_on_batch(X), expected)
+    assert [change.kind for change in model.import_report.changes] == ["setting", "update"]

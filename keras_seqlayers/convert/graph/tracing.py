@@ -44,6 +44,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Mul": np.multiply,
     "RealDiv": np.divide,
     "Reciprocal": np.reciprocal,
+    "Sqrt": np.sqrt,
+    "Pow": np.power,
     "FloorDiv": np.floor_divide,
     "FloorMod": np.mod,
     "Maximum": np.maximum,

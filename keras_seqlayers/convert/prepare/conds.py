@@ -16,7 +16,10 @@ def resolve_conds(graph: Graph, given: Mapping[Ref, np.ndarray]) -> None:
 
 
 def _resolve(graph: Graph, constants: Constants) -> None:
-    """Follows TensorFlow's executor: a node with a dead input is dead, unless it is a Merge."""
+    """Follows TensorFlow's executor: a node with a dead input is dead, but for two ops.
+
+    Those are a Merge, and the ControlTrigger by which a loop waits for what its gradient keeps.
+    """
     dead: set[str] = set()
     dead_ports: set[Ref] = set()
     moved: dict[Ref, Ref] = {}
@@ -28,7 +31,9 @@ def _resolve(graph: Graph, constants: Constants) -> None:
         live = [ref for ref in node.inputs if not is_dead(ref)]
         merges_cond = node.op == "Merge" and not is_loop_merge(graph, node)
         starved = not live if merges_cond else len(live) < len(node.inputs)
-        if starved or (node.op != "Merge" and dead.intersection(node.controls)):
+        if starved or (
+            node.op not in ("Merge", "ControlTrigger") and dead.intersection(node.controls)
+        ):
             dead.add(node.name)
         elif merges_cond and len(live) == 1:
             index = const_node(f"{node.name}/index", np.array(node.inputs.index(live[0]), "int32"))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -25,14 +25,23 @@ _OFF = "Dropout with a rate of {rate:.3g} is off, except in training"
 _IDLE = "Draws no random numbers for a mask that keeps everything"
 
 
-def mark_dropout(graph: Graph, settings: Sequence[Ref], ledger: Ledger) -> dict[Ref, np.ndarray]:
+def mark_dropout(
+    graph: Graph, settings: Sequence[Ref], resolve: Callable[[Graph], None], ledger: Ledger
+) -> dict[Ref, np.ndarray]:
     """Makes `Dropout` nodes, which also absorb the cond on a flag that turns them on and off.
 
     Returns, for each of the `settings` that gives one of them its rate, the value that means none.
+    `resolve` leaves only the live side of each cond on a constant.
     """
     scopes = list(Constants(graph).scopes())
     marked = [_mark(constants) for constants in scopes]
-    masks = [list(found.values()) for found in marked]
+    switched = [_absorb_switches(c, found, ledger) for c, found in zip(scopes, marked, strict=True)]
+    # A dropout that the model will not have asks nothing of its rate.
+    live = _live_addresses(graph, resolve) if settings and any(marked) else set()
+    masks = [
+        [mask for name, mask in found.items() if constants.graph.path + name in live]
+        for constants, found in zip(scopes, switched, strict=True)
+    ]
     off = {
         ref: value
         for ref in (settings if any(masks) else ())
@@ -59,9 +68,13 @@ def mark_dropout(graph: Graph, settings: Sequence[Ref], ledger: Ledger) -> dict[
                 Scale(scope.in_file(Ref(name)), mask.keep_under(when_off)),
             )
         if _draws(scope):
-            _absorb_switches(constants, ledger)
             _fix_idle_noise(constants, ledger)
     return off
+
+
+def _live_addresses(graph: Graph, resolve: Callable[[Graph], None]) -> set[str]:
+    resolve(tried := graph.copy())
+    return {scope.path + name for scope in tried.scopes() for name in scope.nodes}
 
 
 def _draws(graph: Graph) -> bool:
@@ -95,6 +108,11 @@ def _off_value(graph: Graph, setting: Ref, masks: list[list[Mask]]) -> np.ndarra
     given = graph.nodes[setting.node].attrs["value"] if setting.node in graph.nodes else None
     if given is None or "float" not in graph.dtype(setting) or given.size > MOST_RATES:
         return None
+    if graph.nodes[setting.node].trainable is not None and given.ndim == 0:
+        # A variable that a rate is only worked out from, such as a step count, keeps its value.
+        own = np.array([given, 1 - given])
+        if not any(np.isclose(own, mask.keep).any() for found in masks for mask in found):
+            return None
     for value in np.ones_like(given), np.zeros_like(given):
         scopes = zip(Constants(graph, {setting: value}).scopes(), masks, strict=True)
         keeps = [(mask.keep, mask.keep_under(inner)) for inner, found in scopes for mask in found]
@@ -214,16 +232,25 @@ def _fix_idle_noise(constants: Constants, ledger: Ledger) -> None:
             noise.attrs = {"T": dtype, "index_type": graph.dtype(shape)}
 
 
-def _absorb_switches(constants: Constants, ledger: Ledger) -> None:
-    graph = constants.graph
+def _absorb_switches(
+    constants: Constants, masks: dict[str, Mask], ledger: Ledger
+) -> dict[str, Mask]:
+    """Returns `masks`, with those of the switches that became a `Dropout`."""
+    graph, masks = constants.graph, dict(masks)
     used = {ref for node in graph.nodes.values() for ref in node.inputs}.union(graph.outputs)
-    for node in graph.upstream(graph.outputs, controls=True):
-        if Ref(node.name, 1) not in used:  # a Merge's index says which side ran
-            _absorb_switch(constants, node, ledger)
+    for node in graph.upstream(graph.outputs, controls=True) if _draws(graph) else ():
+        if Ref(node.name, 1) in used:  # a Merge's index says which side ran
+            continue
+        if (absorbed := _absorb_switch(constants, node, ledger)) and absorbed in masks:
+            masks[node.name] = masks[absorbed]
+    return masks
 
 
-def _absorb_switch(constants: Constants, node: Node, ledger: Ledger) -> None:
-    """`dropout(x) if flag else x` is a Dropout: Keras's own training flag takes over."""
+def _absorb_switch(constants: Constants, node: Node, ledger: Ledger) -> str | None:
+    """`dropout(x) if flag else x` is a Dropout: Keras's own training flag takes over.
+
+    Returns the name of the dropout within it, if `node` is such a choice.
+    """
     graph = constants.graph
     if node.op == "Merge" and len(node.inputs) == 2:
         sides = node.inputs
@@ -232,9 +259,9 @@ def _absorb_switch(constants: Constants, node: Node, ledger: Ledger) -> None:
     elif node.op in SELECT_OPS:
         sides, flags = node.inputs[1:], node.inputs[:1]
     else:
-        return
+        return None
     if not flags or not is_flag(constants, flags[0]):
-        return
+        return None
 
     def outside(ref: Ref) -> Ref:
         while (gate := graph.producer(ref)).op == "Switch" and same_flag(gate.inputs[1]):
@@ -254,4 +281,5 @@ def _absorb_switch(constants: Constants, node: Node, ledger: Ledger) -> None:
                 edit = Give(graph.in_file(flag), np.zeros((), numpy_dtype(graph.dtype(flag))))
                 description = "Keras's own training mode takes the place of this flag"
                 ledger.note("flag", description, [graph.label(flag)], edit)
-            return
+            return dropout.name
+    return None

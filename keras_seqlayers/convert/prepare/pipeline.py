@@ -108,9 +108,9 @@ def _prepare(source: Source, options: Options, ledger: Ledger) -> Prepared:
     momenta = batch_norm.find_momenta(graph)
     rates = [*given, *defaults, *variables.frozen_scalars(graph)]
     # Before conds, to see dropout in a branch that is off; after, for a rate that a cond picks.
-    off_values = dropout.mark_dropout(graph, rates, ledger)
+    off_values = dropout.mark_dropout(graph, rates, _resolve_flags, ledger)
     conds.resolve_conds(graph, off_values)
-    off_values |= dropout.mark_dropout(graph, rates, ledger)
+    off_values |= dropout.mark_dropout(graph, rates, _resolve_flags, ledger)
 
     declared = graph.inputs
     try:

@@ -370,3 +370,36 @@ def test_tf2_batch_norm_traced_for_training(tmp_path):
     assert [node.attrs["momentum"] for node in nodes(graph, "BatchNormalization")] == [0.75]
     assert sorted(trainable(graph).values()) == [False, False, True, True]
     assert_close(predict(graph, x), module.normalise(x, False).numpy())
+
+
+def test_cond_within_a_loop_that_has_a_gradient():
+    with session() as opened:
+        x, flag = features(), v1.placeholder(tf.bool, [], "flag")
+
+        def step(h):
+            return tf.cond(flag, lambda: tf.nn.dropout(tf.sin(h), 0.5), lambda: tf.tanh(h))
+
+        y = tf.identity(three_times(step, x), "y")
+        tf.gradients(y, x)
+        graph_def, expected = opened.graph_def, opened.run(y, {x: X, flag: 0})
+    assert_close(predict(checked(graph_def, outputs=["y"]), X), expected)
+
+
+def test_keep_probability_may_be_a_root_or_a_power():
+    with session() as opened:
+        keep = v1.placeholder(tf.float32, [], "keep")
+        tf.identity(tf.nn.dropout(tf.nn.dropout(features(), 1 - tf.sqrt(keep)), 1 - keep**2), "y")
+        graph_def = opened.graph_def
+    graph = checked(graph_def, constants={"keep": 0.25})
+    assert [node.attrs["rate"] for node in nodes(graph, "Dropout")] == [0.5, 0.9375]
+    assert_close(predict(graph, X), X)
+
+
+def test_step_count_that_schedules_a_rate_keeps_its_value(tmp_path):
+    with session() as opened:
+        x, step = features(), v1.get_variable("step", initializer=5.0, trainable=False)
+        warmed_up = tf.cond(step > 2, lambda: tf.tanh(x), lambda: x)
+        tf.identity(tf.nn.dropout(warmed_up, step / 20), "y")
+        opened.run(step.initializer)
+        source = save_checkpoint(opened, tmp_path)
+    assert_close(predict(checked(source, outputs=["y"]), X), np.tanh(X))

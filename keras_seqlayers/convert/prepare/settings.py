@@ -1,7 +1,7 @@
 """Proves the value that a flag, a keep probability or a drop rate has at inference.
 
 Each is tried at 0 and at 1. A value is proved if it turns off some of what only training does, and
-turns none of that on.
+turns none of that on. Flags come first, since a rate may mean something else once they are off.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,13 +22,16 @@ from keras_seqlayers.convert.graph.tracing import (
     downstream,
     from_data,
     is_write,
+    used_by,
 )
+from keras_seqlayers.convert.prepare.moments import Moments
 from keras_seqlayers.convert.prepare.random_masks import MOST_RATES, drawn_mask
 from keras_seqlayers.convert.readers.variables import StoredVariables
 
 _NORMAL_OPS = ("RandomStandardNormal", "TruncatedNormal", "StatelessRandomNormalV2")
 _AVERAGING_OPS = (*CARRIERS, *ADD_OPS, "Sub", "Mul", "Squeeze")
 _MOST_SETTINGS = 32  # each takes two passes over the graph
+_OTHER_MODES = (2, 3)  # an integer may choose among training, evaluation and prediction
 
 Sign = tuple[str, str]  # what training does, and the address of the node that does it
 
@@ -57,33 +60,43 @@ def inference_values(
     pending = pending[:_MOST_SETTINGS]
     settled: dict[Ref, Setting] = {}
 
-    def trial(ref: Ref, value: np.ndarray) -> Graph:
-        given = {other: setting.value for other, setting in settled.items()} | {ref: value}
+    def filled(ref: Ref, number: int) -> np.ndarray:
+        shape = needed[ref.node].attrs.get("shape") or ()
+        return np.full(shape, number, numpy_dtype(graph.dtype(ref)))
+
+    def trial(ref: Ref, number: int) -> Graph:
+        given = {other: each.value for other, each in settled.items()} | {ref: filled(ref, number)}
         nodes = needed | {r.node: const_node(r.node, array) for r, array in given.items()}
         resolve(tried := Graph(nodes, [], graph.outputs).copy())
         return tried
 
     def proved(ref: Ref) -> Setting | None:
-        shape = needed[ref.node].attrs.get("shape") or ()
-        values = [np.full(shape, number, numpy_dtype(graph.dtype(ref))) for number in (0, 1)]
         try:
-            graphs = [trial(ref, value) for value in values]
+            graphs = [trial(ref, n) for n in (0, 1, *_OTHER_MODES * ("int" in graph.dtype(ref)))]
         except GraphImportError:  # an output lies in one of the branches
             return None
         signs = [set(_signs_of_training(tried)) for tried in graphs]
         for own, other in (0, 1), (1, 0):
             if signs[own] < signs[other]:
+                rivals = (g for g, s in zip(graphs[2:], signs[2:], strict=True) if s <= signs[own])
+                if not all(_computes_the_same(graphs[own], rival) for rival in rivals):
+                    return None
                 kinds = {kind for kind, _ in signs[other] - signs[own]}
                 kept = _statistics(graphs[own], graphs[other], stored) if "norm" in kinds else []
                 is_untrained = all(any(np.all(each == n) for each in kept) for n in (0, 1))
                 # With nothing in its place, a normalisation may be a choice about the features.
-                return Setting(values[own], is_untrained) if kept or kinds != {"norm"} else None
+                is_proved = kept or kinds != {"norm"}
+                return Setting(filled(ref, own), is_untrained) if is_proved else None
         return None
 
     # One setting's value may uncover what another controls.
     while found := {ref: setting for ref in pending if (setting := proved(ref))}:
-        settled |= found
-        pending = [ref for ref in pending if ref not in found]
+        flags = {ref: setting for ref, setting in found.items() if "float" not in graph.dtype(ref)}
+        settled |= flags or found
+        for ref in [ref for ref in found if ref not in settled]:
+            if _computes_the_same(trial(ref, 0), trial(ref, 1)):  # the flags made this rate moot
+                settled[ref] = found[ref]
+        pending = [ref for ref in pending if ref not in settled]
     defaults = Constants(graph)
     return {
         ref: setting
@@ -96,7 +109,8 @@ def inference_values(
 def _may_be_setting(node: Node) -> bool:
     dtype, shape = node.dtypes[0], list(node.attrs.get("shape") or ())
     if node.op != "Placeholder":  # a rate's default is the one that it trains with
-        return node.op == "Const" and dtype == "bool"
+        is_flag = node.op == "Const" and dtype.startswith(("bool", "int", "uint8"))
+        return is_flag and node.attrs["value"].tolist() in (0, 1)
     if dtype.startswith(("float", "bfloat")) and len(shape) == 1:
         return 0 < (shape[0] or 0) <= MOST_RATES
     return not shape and dtype.startswith(("bool", "int", "uint8", "float", "bfloat"))
@@ -115,16 +129,30 @@ def _live(constants: Constants) -> dict[str, Node]:
     return found
 
 
+def _computes_the_same(first: Graph, second: Graph) -> bool:
+    """Whether two trials of one graph run the same nodes on the same constants."""
+
+    def steps(graph: Graph) -> dict[Ref, bytes | None]:
+        constants, used = Constants(graph), used_by(graph, graph.outputs)
+        nodes = (n for n in _live(constants).values() if constants.value(Ref(n.name)) is None)
+        refs = used.intersection(ref for node in nodes for ref in node.inputs)
+        values = {ref: constants.value(ref) for ref in (*refs, *graph.outputs)}
+        return {ref: None if value is None else value.tobytes() for ref, value in values.items()}
+
+    return steps(first) == steps(second)
+
+
 def _signs_of_training(graph: Graph) -> Iterator[Sign]:
     for constants in Constants(graph).scopes():
         live = Graph(_live(constants))
+        of_batches = {ref.node for ref in Moments(constants.graph).of_batches()}
         for name, node in live.nodes.items():
             address = constants.graph.path + name
             if (mask := drawn_mask(constants, Ref(name))) and mask.keep != 1:
                 yield "dropout", address
             elif node.op in _NORMAL_OPS and _is_added_to_data(live, node):
                 yield "noise", address
-            elif _uses_batch_statistics(constants, node):
+            elif name in of_batches or _uses_batch_statistics(constants, node):
                 yield "norm", address
 
 
@@ -163,6 +191,7 @@ def _pools_rows(constants: Constants, node: Node) -> bool:
 def _statistics(inference: Graph, training: Graph, stored: StoredVariables) -> list[np.ndarray]:
     """The stored arrays that inference reads, and that training does not read or only updates."""
     read = {node.name for node in training.upstream(training.outputs)}
+    read &= _live(Constants(training)).keys()
     read -= {
         training.origin(n.inputs[0], CARRIERS).node for n in training.nodes.values() if is_write(n)
     }

@@ -21,6 +21,7 @@ from tests.convert.files.helpers import (
     variable,
 )
 from tests.convert.oracle import reloaded
+from tests.convert.prepare.training_graphs import by_squares, masked
 from tests.convert.recurrent_graphs import crf_decode
 
 pytestmark = pytest.mark.one_backend
@@ -124,6 +125,76 @@ def test_a_flag_that_is_not_proved_is_asked_for(tmp_path, layer):
         opened.run(v1.global_variables_initializer())
         with pytest.raises(GraphImportError, match=r"constants=\{'is_training:0': \.\.\.\}"):
             import_tf_graph(save_checkpoint(opened, tmp_path), outputs=["y"])
+
+
+@pytest.mark.parametrize(
+    "training",
+    [
+        lambda x, keep: x * tf.floor(keep + tf.random.uniform(tf.shape(x))),
+        lambda x, keep: keep * tf.nn.dropout(x, 1 - keep),
+    ],
+    ids=["unscaled mask", "zoneout"],
+)
+def test_keep_probability_that_scales_the_branch_for_inference_is_asked_for(training):
+    with session() as opened:
+        x, keep = features(), v1.placeholder(tf.float32, (), "keep")
+        flag = v1.placeholder(tf.bool, ())
+        tf.identity(tf.cond(flag, lambda: training(x, keep), lambda: x * keep), "y")
+        graph_def = opened.graph_def
+    with pytest.raises(GraphImportError, match=r"constants=\{'keep:0': \.\.\.\}"):
+        import_tf_graph(graph_def, outputs=["y"])
+    model = checked(graph_def, outputs=["y"], constants={"keep": 0.75})
+    assert_close(model.predict_on_batch(X), X * 0.75)
+
+
+def test_keep_probability_that_a_flag_makes_moot_needs_no_value():
+    with session() as opened:
+        x, keep = features(), v1.placeholder(tf.float32, (), "keep")
+        flag = v1.placeholder(tf.bool, (), "flag")
+        tf.identity(tf.cond(flag, lambda: tf.nn.dropout(x, 1 - keep), lambda: x), "y")
+        graph_def = opened.graph_def
+    model = checked(graph_def, outputs=["y"])
+    assert changes(model, "setting").keys() == {"flag:0", "keep:0"}
+    assert_close(model.predict_on_batch(X), X)
+
+
+@pytest.mark.parametrize("has_third_mode", [False, True])
+def test_an_integer_is_a_flag_only_if_it_has_one_mode_for_inference(has_third_mode):
+    with session() as opened:
+        mode = v1.placeholder(tf.int32, (), "mode")
+        y = dropout(features(), tf.equal(mode, 0))
+        if has_third_mode:
+            y = tf.cond(tf.equal(mode, 2), lambda: tf.nn.softmax(y), lambda: y)
+        tf.identity(y, "y")
+        graph_def = opened.graph_def
+    if has_third_mode:
+        with pytest.raises(GraphImportError, match=r"constants=\{'mode:0': \.\.\.\}"):
+            import_tf_graph(graph_def, outputs=["y"])
+    else:
+        assert_close(checked(graph_def, outputs=["y"]).predict_on_batch(X), X)
+
+
+@pytest.mark.parametrize(
+    ("moments", "default", "selects"),
+    [
+        (masked, True, False),
+        (by_squares, True, False),
+        (tf.nn.moments, 1, False),
+        (tf.nn.moments, True, True),
+    ],
+)
+def test_frozen_normalisation_that_trains_by_default_is_turned_off(moments, default, selects):
+    with session() as opened:
+        x, flag = features(), v1.placeholder_with_default(default, ())
+        is_on, own = tf.cast(flag, tf.bool), list(moments(x, [0, 1]))
+        kept = [tf.constant([0.3, 0.1]), tf.constant([1.7, 0.4])]
+        if selects:
+            pair = [tf.where(is_on, *sides) for sides in zip(own, kept, strict=True)]
+        else:
+            pair = tf.cond(is_on, lambda: own, lambda: kept)
+        y = tf.identity(tf.nn.batch_normalization(x, *pair, None, None, 1e-3), "y")
+        graph_def, expected = opened.graph_def, opened.run(y, {x: X, flag: 0})
+    assert_close(checked(graph_def, outputs=["y"]).predict_on_batch(X), expected)
 
 
 @pytest.mark.parametrize("has_default", [False, True])

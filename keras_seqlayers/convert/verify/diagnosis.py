@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from keras_seqlayers.convert.errors import GraphImportError
-from keras_seqlayers.convert.graph.ledger import Ledger
+from keras_seqlayers.convert.graph.ledger import Give, Ledger, Normalise
 from keras_seqlayers.convert.graph.nodes import Graph, Ref
 from keras_seqlayers.convert.graph.places import outermost
 from keras_seqlayers.convert.graph.tracing import downstream
@@ -35,13 +35,15 @@ class Diagnosis:
         if not self._differs(self.graph, index, self.expected[index]):
             return "A fresh import does match, so the model has changed or has another source."
         has_floats = any(_is_float(array) for array in self.arrays)
-        if (drift := self._drift(index, has_floats)) * _ROUNDINGS >= gap and np.isfinite(gap):
-            return (
-                f"That is no sign of a fault: TensorFlow's own result moves by {drift:.3g} when "
-                f"the last bit of the {'inputs' if has_floats else 'weights'} changes, so no "
-                "other program can reproduce it. Check on real or shorter inputs with `data` "
-                "(--data), or on an earlier output, or skip the check (--no-verify)."
-            )
+        # A large bias swallows the inputs' last bit, though its own may matter to what follows.
+        for nudged in ["inputs"] * has_floats + ["weights"]:
+            if (drift := self._drift(index, nudged)) * _ROUNDINGS >= gap and np.isfinite(gap):
+                return (
+                    f"That is no sign of a fault: TensorFlow's own result moves by {drift:.3g} "
+                    f"when the last bit of the {nudged} changes, so no other program can "
+                    "reproduce it. Check on real or shorter inputs with `data` (--data), or on an "
+                    "earlier output, or skip the check (--no-verify)."
+                )
         culprit = self._first_to_differ(output)
         return (
             "Rounding does not explain that, so please report it as a fault of the importer. The "
@@ -49,15 +51,16 @@ class Diagnosis:
             f"({self.graph.nodes[culprit.node].op})."
         )
 
-    def _drift(self, index: int, has_floats: bool) -> float:
+    def _drift(self, index: int, nudged: str) -> float:
         """How far a change in the last bit moves TensorFlow's own result."""
         rng, gaps = np.random.default_rng(0), [0.0]
         for _ in range(_NUDGES):
-            reference = (
-                self.reference if has_floats else Reference(_nudged_weights(self.ledger, rng))
-            )
+            if nudged == "inputs":
+                reference, arrays = self.reference, [_nudged(x, rng) for x in self.arrays]
+            else:
+                reference, arrays = Reference(_nudged_weights(self.ledger, rng)), self.arrays
             try:
-                moved = reference.run([_nudged(array, rng) for array in self.arrays])[index]
+                moved = reference.run(arrays)[index]
             except RejectedInputError:
                 continue
             gaps.append(difference(moved, self.expected[index], self.tolerance)[0])
@@ -107,6 +110,12 @@ def _nudged(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 def _nudged_weights(ledger: Ledger, rng: np.random.Generator) -> Ledger:
     nudged = copy.copy(ledger)
     nudged.variables = {ref: _nudged(value, rng) for ref, value in ledger.variables.items()}
+    nudged.edits = list(ledger.edits)
+    for position, edit in enumerate(ledger.edits):  # moving statistics are weights too
+        if isinstance(edit, Give) and edit.value.size > 1:
+            nudged.edits[position] = edit._replace(value=_nudged(edit.value, rng))
+        elif isinstance(edit, Normalise):
+            nudged.edits[position] = edit._replace(mean=_nudged(edit.mean, rng))
     nudged.file = ledger.file.copy()
     for node in nudged.file.nodes.values():
         # One repeated value may declare any size.

@@ -121,7 +121,7 @@ class _Cutter:
     def _token(self, node: Node) -> Node:
         if node.op in _FLOW_OPS:
             data = node.inputs[: 1 if node.op == "Switch" else None]
-            inputs = [*map(self._flag, data), *node.inputs[len(data) :]]
+            inputs = [*map(self._flag, data), *map(self._predicate, node.inputs[len(data) :])]
             dtypes = ["bool", "int32"] if node.op == "Merge" else ["bool"] * len(node.dtypes)
             return replace(node, inputs=inputs, attrs=node.attrs | {"T": "bool"}, dtypes=dtypes)
         new = const_node(node.name, np.array(False))
@@ -130,6 +130,11 @@ class _Cutter:
             new.controls = [*map(self._pivot, node.inputs), *node.controls]
             return identity_node(node.name, self.result.add(new), "bool")
         return replace(new, controls=[*map(self._pivot, node.inputs), *node.controls])
+
+    def _predicate(self, ref: Ref) -> Ref:
+        """A cond's switches take it by way of different nodes, and must all go the same way."""
+        source = self.graph.origin(ref)
+        return source if ref.node not in self.real and source.node in self.real else ref
 
     def _flag(self, ref: Ref) -> Ref:
         """A truth value that is there exactly when `ref` is."""

@@ -15,9 +15,20 @@ from keras_seqlayers.convert.graph.pure_ops import PURE_OPS, READ_OPS
 from keras_seqlayers.convert.graph.tracing import CANONICAL_OPS, CHECKS, CUDNN_OPS
 from keras_seqlayers.convert.importer import supported_ops
 from keras_seqlayers.convert.prepare.load import load_graph
-from keras_seqlayers.convert.verify import diagnosis, samples
+from keras_seqlayers.convert.verify import comparison, diagnosis, prediction, samples
 from keras_seqlayers.convert.verify.closeness import difference
-from tests.convert.files.helpers import ADDER, TF1, X, block_lstm, features, normal, session, v1
+from tests.convert.files.helpers import (
+    ADDER,
+    TF1,
+    X,
+    block_lstm,
+    features,
+    normal,
+    save_checkpoint,
+    session,
+    v1,
+    variable,
+)
 
 one_backend = pytest.mark.one_backend
 
@@ -179,6 +190,34 @@ def test_model_that_tensorflow_cannot_reproduce_is_not_called_a_fault(takes_ids)
     cause = "weights" if takes_ids else "inputs"
     with pytest.raises(GraphImportError, match=f"no sign of a fault.*last bit of the {cause}"):
         verify_import(import_tf_graph(graph_def, outputs=["y"]), graph_def, outputs=["y"])
+
+
+@one_backend
+def test_rounding_of_a_large_bias_is_not_called_a_fault(monkeypatch):
+    def rounded_otherwise(*arguments):  # by half a last bit of 30.1, times 1000
+        return [y + 1e-3 for y in prediction.predict(*arguments)]
+
+    for module in comparison, diagnosis:
+        monkeypatch.setattr(module, "predict", rounded_otherwise)
+    with session() as opened:
+        tf.identity((features() * 1e-3 + [30.1, 30.2] - [30.1, 30.2]) * 1000, "y")
+        graph_def = opened.graph_def
+    with pytest.raises(GraphImportError, match=r"no sign of a fault.*last bit of the weights"):
+        verify_import(import_tf_graph(graph_def, outputs=["y"]), graph_def, outputs=["y"])
+
+
+@one_backend
+def test_output_that_waits_for_a_cond_with_no_value(tmp_path):
+    with session() as opened:
+        x, flag = features(), v1.placeholder_with_default(True, [])
+        seen = variable("seen", 2, trainable=False)
+        update = tf.cond(flag, lambda: tf.group(seen.assign(x[0, 0])), tf.no_op)
+        with tf.control_dependencies([update]):
+            tf.identity(tf.cond(flag, lambda: x * 2, lambda: x), "y")
+        opened.run(seen.initializer)
+        source = save_checkpoint(opened, tmp_path)
+    model = import_tf_graph(source, outputs=["y"])
+    assert verify_import(model, source, outputs=["y"]) == {"y:0": 0}
 
 
 @one_backend

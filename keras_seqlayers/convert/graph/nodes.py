@@ -40,6 +40,10 @@ class Node:
     # One for each output if the file records them, else empty.
     shapes: list[Shape] = field(default_factory=list)
 
+    @property
+    def is_random(self) -> bool:
+        return any(kind in self.op for kind in ("Random", "TruncatedNormal", "Multinomial"))
+
     def functions(self) -> list["Graph"]:
         """The bodies and branches among the attributes."""
         values = (v for a in self.attrs.values() for v in (a if isinstance(a, list) else [a]))

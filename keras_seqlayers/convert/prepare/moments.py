@@ -66,6 +66,12 @@ class Moments:
                 pending += {ref.node for ref in self._operands(node)}.difference(pending)
         return True
 
+    def keeps_rows(self, statistic: Ref) -> bool:
+        """Whether a statistic is taken over known axes, and over axis 0 at no stage."""
+        reductions = self._reductions(statistic)
+        are_known = all(not self._is_fused(node) and self._axes(node) for node in reductions)
+        return are_known and not self.pools_rows(statistic)
+
     def of_batches(self) -> list[Ref]:
         """The statistics over axis 0 by which the outputs are normalised."""
         nodes = (node for node in self.needed.values() if node.name in self.data)

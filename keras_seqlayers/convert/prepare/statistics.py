@@ -49,6 +49,10 @@ def use_moving_statistics(
         else:
             others.append(average)
     chosen = {ref: found for ref in kept if (found := _updated(ref, kept[ref], history))}
+    for ref, variable in chosen.items():
+        # It may be a layer normalisation that is only watched, or have its batch on another axis.
+        if moments.keeps_rows(ref):
+            raise _refusal(ref.node, f"{variable.name!r} averages it, though it keeps axis 0")
     replaced = {subject for ref in chosen for subject in moments.subjects(ref)}
     _substitute(graph, chosen, history, ledger)
 
@@ -116,7 +120,7 @@ def _is_drawn(graph: Graph, node: Node) -> bool:
     """Whether a value is random numbers, scaled and shifted."""
     for _ in range(2):
         node = graph.producer(node.inputs[0]) if node.op in ("Add", "AddV2", "Mul") else node
-    return "Random" in node.op or "TruncatedNormal" in node.op
+    return node.is_random
 
 
 def _updated(statistic: Ref, averages: list[Average], history: _History) -> Node | None:

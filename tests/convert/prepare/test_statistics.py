@@ -145,6 +145,21 @@ def test_averages_that_only_watch_a_layer_normalisation_or_a_gradient_change_not
     assert model.import_report.changes == ()
 
 
+@pytest.mark.parametrize("axes", [[1], [2], [-1], [1, 2]])
+def test_average_of_each_rows_own_statistics_does_not_replace_them(tmp_path, axes):
+    """With a fixed number of rows, such an average has the shape that a batch's would have."""
+    with session() as opened:
+        x = v1.placeholder(tf.float32, X.shape)
+        statistics = tf.nn.moments(x, axes, keepdims=True)
+        tf.identity(tf.nn.batch_normalization(x, *statistics, None, None, 0.1), "y")
+        average = tf.train.ExponentialMovingAverage(0.5).apply(list(statistics))
+        opened.run(v1.global_variables_initializer())
+        opened.run(average, {x: X})
+        source = save_checkpoint(opened, tmp_path)
+    with pytest.raises(GraphImportError, match="though it keeps axis 0"):
+        import_tf_graph(source, outputs=["y"])
+
+
 INDIRECT_UPDATES = {
     "summed towers": lambda v, own, other: v.assign(v * 0.5 + tf.add_n([own, other]) * 0.25),
     "stacked towers": lambda v, own, other: v.assign(

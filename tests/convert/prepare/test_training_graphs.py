@@ -134,7 +134,7 @@ def test_forms_of_dropout(form):
 def test_other_randomness_is_refused(lookalike):
     with session() as opened:
         tf.identity(lookalike(features()), "y")
-        with pytest.raises(GraphImportError, match="Random"):
+        with pytest.raises(GraphImportError, match=r"Random.*draws random numbers.*`constants`"):
             import_tf_graph(opened.graph_def)
 
 

@@ -22,7 +22,7 @@ from keras_seqlayers.convert.symbolic.values import Value
 _NAMED_ALIKE = (
     *("Abs", "Sign", "Square", "Sqrt", "Rsqrt", "Reciprocal", "Exp", "Expm1", "Log", "Log1p"),
     *("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Erf", "Sigmoid"),
-    *("Relu", "Relu6", "Elu", "Selu", "Softplus", "Softsign", "IsNan", "IsInf", "IsFinite"),
+    *("Relu", "Elu", "Selu", "Softplus", "Softsign", "IsNan", "IsInf", "IsFinite"),
     *("Add", "Maximum", "Minimum", "Less", "Greater"),
 )
 _ELEMENTWISE = {
@@ -74,6 +74,12 @@ def cast(x: Value, *, DstT: str, Truncate: bool = False) -> Value:
 @op("StopGradient", "PreventGradient", ignores=["message"])
 def stop_gradient(x: Value) -> Value:
     return make("stop_gradient", x) if x.is_float and x.op != "constant" else x
+
+
+@op("Relu6")
+def relu6(x: Value) -> Value:
+    """On JAX, Keras's `relu6` makes floats of integers, which then no longer wrap around."""
+    return _elementwise("relu6", x) if x.is_float else apply("minimum", apply("relu", x), 6)
 
 
 @op("LeakyRelu")
@@ -140,7 +146,8 @@ def _reduction(kernel: str, /, x: Value, axes: Value, *, keep_dims: bool) -> Val
         return integer_sums.mean(x, along, keep_dims)
     for axis in along if kernel in _NEUTRAL and (x.is_float or kernel == "sum") else ():
         x = measured.restore(x, axis, _NEUTRAL[kernel])
-    return integer_sums.wrapping(lambda x: build.reduce(kernel, x, along, keep_dims), x)
+    reduce = functools.partial(build.reduce, kernel, axes=along, keep=keep_dims)
+    return integer_sums.wrapping(reduce, x) if kernel in ("sum", "prod") else reduce(x)
 
 
 def _position(kernel: str, /, x: Value, axis: Value, *, output_type: str) -> Value:

@@ -136,6 +136,7 @@ def test_functions_of_integers(dtype):
         divisor = tf.where(tf.equal(y, 0) | (y < 0) & (x < -x.dtype.max), tf.ones_like(y), y)
         return {
             **each("Square Relu Relu6" + " Abs Neg Sign" * signed, x),
+            "Relu6 that wraps": raw.Relu6(features=x) * y // 7,
             **each("AddV2 Sub Mul Maximum Minimum Equal Less GreaterEqual", x, y),
             **each("FloorDiv FloorMod Div TruncateDiv", x, divisor),
             **each("Mod TruncateMod" * (dtype == "int32"), x, divisor),
@@ -154,6 +155,7 @@ def test_reductions(dtype):
         top = tf.math.top_k(ordered := tf.where(tf.equal(x, x), x, tf.zeros_like(x)), 2)
         return {
             **each("Sum Mean Prod Max Min Cumsum Cumprod", x, 1),
+            **{f"{name} of nothing": y for name, y in each("Max Min", x[:, :0], 1).items()},
             **each("ArgMax ArgMin", ordered, 1),
             "TopK": top.values,
             "TopK's indices": top.indices,

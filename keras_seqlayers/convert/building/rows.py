@@ -27,8 +27,7 @@ def find_rows(inputs: list[Value], outputs: list[Value]) -> Rows:
     order = walk([*inputs, *outputs])
     axes = _input_axes(inputs, order)
     batch_sizes = [x.shape[axis] for x, axis in axes.items()]
-    tracker = _Tracker(order, axes, equal_symbols(order, batch_sizes))
-    batch = {leaf for size in batch_sizes for leaf in sizes.leaves(tracker.canonical(size))}
+    tracker, batch = _follow_batch(order, axes)
     # A fixed batch size may be baked into constants, where nothing marks it.
     fixed = any(isinstance(size, int) and size != 1 for size in batch_sizes)
     lost = any(tracker.places.get(y) is Fate.LOST for y in outputs)
@@ -46,8 +45,7 @@ def changed_by_cuts(inputs: list[Value], outputs: list[Value]) -> set[Value]:
     batch_sizes = [x.shape[0] for x in axes]
     if any(isinstance(size, int) and size != 1 for size in batch_sizes):
         return set(order)
-    tracker = _Tracker(order, axes, equal_symbols(order, batch_sizes))
-    batch = {leaf for size in batch_sizes for leaf in sizes.leaves(tracker.canonical(size))}
+    tracker, batch = _follow_batch(order, axes)
     found = [
         v for v in order if tracker.places.get(v) is Fate.LOST or tracker.counts_rows(v, batch)
     ]
@@ -59,6 +57,22 @@ def changed_by_cuts(inputs: list[Value], outputs: list[Value]) -> set[Value]:
         return [x for x in value.args if is_native and tracker.batch_axis(x, batch) != 0]
 
     return set(walk(found, causes))
+
+
+def _follow_batch(order: list[Value], axes: dict[Value, int]) -> tuple["_Tracker", set[Atom]]:
+    """Where the rows along these axes of the inputs go, and the symbols of their number."""
+    batch_sizes = [x.shape[axis] for x, axis in axes.items()]
+    same = equal_symbols(order, batch_sizes)
+    batch = {leaf for size in batch_sizes for leaf in sizes.leaves(sizes.substitute(size, same))}
+    # A pattern that is copied for each row is followed too: a reshape may deal it out unevenly.
+    copies = {
+        value: axis
+        for value in order
+        if value.op == "broadcast_to" and sizes.product(value.args[0].shape) != 1
+        for axis, size in enumerate(value.shape)
+        if sizes.as_atom(sizes.substitute(size, same)) in batch
+    }
+    return _Tracker(order, axes | copies, same), batch
 
 
 def _input_axes(inputs: list[Value], order: list[Value]) -> dict[Value, int]:

@@ -79,6 +79,18 @@ def test_rows_that_affect_each_other_are_predicted_together(function):
     assert not report.rows_independent
 
 
+@pytest.mark.parametrize("copies_first", [True, False])
+def test_a_table_that_is_tiled_for_each_row_must_line_up_with_the_rows(copies_first):
+    def function(x):
+        table = tf.expand_dims(normal(STEPS, 4), int(not copies_first))
+        rows = tf.shape(x)[0]
+        tiled = tf.tile(table, [rows, 1, 1] if copies_first else [1, rows, 1])
+        return tf.reshape(x, [-1, 4]) + tf.reshape(tiled, [-1, 4])
+
+    graph = Written(function, normal(ROWS, STEPS, 4), dynamic=1)
+    assert assert_batches_equal_tensorflow(graph).rows_independent == copies_first
+
+
 @pytest.mark.parametrize(
     "function",
     [

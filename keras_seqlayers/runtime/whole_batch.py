@@ -3,8 +3,10 @@
 from typing import Any
 
 import keras
-from keras import tree
+import numpy as np
+from keras import ops, tree
 
+from keras_seqlayers.runtime.graph_ops import GraphOps
 from keras_seqlayers.runtime.imported_model import ImportedModel
 from keras_seqlayers.saved_format import register
 
@@ -20,6 +22,9 @@ class WholeBatchModel(ImportedModel):
     rows affect each other, or if axis 0 is not the batch. `import_tf_graph` returns this class for
     such graphs. A dataset or generator is taken as it comes: its batches are the caller's choice.
     Other models that hold its layers are kept from cutting by `runtime.cut_guard`.
+
+    If the graph has a fixed number of rows, `predict` runs no other. It cuts the arrays into
+    such batches if `batch_size` is that number, or if the number is 1.
 
     Args:
         rows_first: Whether axis 0 of every input and output is the batch. Only then can `fit` and
@@ -38,24 +43,42 @@ class WholeBatchModel(ImportedModel):
         steps: int | None = None,
         callbacks: Any = None,
     ) -> Any:
-        fixed_size = self.inputs[0].shape[:1] if self.rows_first else ()
-        if not _are_arrays(x) or (batch_size and fixed_size == (batch_size,)):
+        if not _are_arrays(x):
             return super().predict(x, batch_size, verbose, steps, callbacks)
+        # `predict_on_batch` takes fewer kinds of array than `predict`: no pandas on JAX.
+        x = tree.map_structure(
+            lambda array: array if ops.is_tensor(array) else np.asarray(array), x
+        )
         if steps and batch_size:  # Keras then stops after this many rows
             if not self.rows_first:
                 _refuse_cutting("predict", x, steps * batch_size)
             x = tree.map_structure(lambda array: array[: steps * batch_size], x)
+        size = self.inputs[0].shape[0] if self.rows_first else None
+        if size and size in (1, batch_size) and _are_batches_of(size, x):
+            return super().predict(x, size, verbose, callbacks=callbacks)
         # Keras's own loop cannot take arrays of unlike lengths, or give a scalar.
         if not isinstance(callbacks, keras.callbacks.CallbackList):
             callbacks = keras.callbacks.CallbackList(
                 callbacks, add_progbar=verbose != 0, model=self, verbose=verbose, epochs=1, steps=1
             )
+        self.stop_predicting = False
         callbacks.on_predict_begin()
         callbacks.on_predict_batch_begin(0)
         outputs = self.predict_on_batch(x)
         callbacks.on_predict_batch_end(0, {"outputs": outputs})
         callbacks.on_predict_end()
         return outputs
+
+    def predict_on_batch(self, x: Any) -> Any:
+        size = self.inputs[0].shape[0]  # Keras checks every axis but this one
+        shapes = [tuple(array.shape) for array in tree.flatten(x) if hasattr(array, "shape")]
+        if _fixes_rows(self) and shapes and all(shape[:1] != (size,) for shape in shapes):
+            raise ValueError(
+                f"The graph was written for batches of {size}, and other numbers of rows may "
+                f"change its result. Pass that many, or call `predict` with `batch_size={size}` "
+                f"on a multiple of it. Received: arrays of shapes {shapes}"
+            )
+        return super().predict_on_batch(x)
 
     def evaluate(
         self, x: Any = None, y: Any = None, batch_size: int | None = None, *args: Any, **kwargs: Any
@@ -78,6 +101,17 @@ class WholeBatchModel(ImportedModel):
 
 def _are_arrays(data: Any) -> bool:
     return all(hasattr(item, "shape") for item in tree.flatten(data))
+
+
+def _are_batches_of(size: int, arrays: Any) -> bool:
+    first, *others = (tuple(array.shape[:1]) for array in tree.flatten(arrays))
+    return any(first) and first[0] % size == 0 and all(other == first for other in others)
+
+
+def _fixes_rows(layer: keras.Layer) -> bool:
+    if isinstance(layer, keras.Model):
+        return any(map(_fixes_rows, layer.layers))
+    return isinstance(layer, GraphOps) and layer.fixed_batch_size is not None
 
 
 def _refuse_cutting(method: str, data: Any, batch_size: int | None) -> None:

@@ -134,6 +134,29 @@ def test_a_fixed_batch_size_may_be_cut_to_that_size():
         assert_equal(model.predict(X, 35, verbose=0), expected)
 
 
+def test_a_graph_for_one_row_never_mixes_several():
+    graph = Written(lambda x: x / tf.reduce_max(tf.abs(x)), X[:1], dynamic=0)
+    expected = np.concatenate([graph.expected(row[None])[0] for row in X[:5]])
+    for model in graph.imported(), reloaded(graph.imported()):
+        with pytest.raises(ValueError, match="written for batches of 1,"):
+            model.predict_on_batch(X[:5])
+        assert_equal(model.predict(X[:5], verbose=0), expected)
+        assert_equal(model.predict(X, 2, verbose=0, steps=2), expected[:4])
+
+
+def test_a_fixed_batch_size_takes_no_other_number_of_rows():
+    graph = Written(lambda x: x - tf.reduce_sum(x, 0) / 35, X[:35], dynamic=0)
+    model = graph.imported()
+    for rows, batch_size in (20, None), (70, None), (50, 35):
+        with pytest.raises(ValueError, match=r"written for batches of 35,.*batch_size=35"):
+            model.predict(X[:rows], batch_size, verbose=0)
+    assert_equal(model.predict(X[:35], verbose=0), graph.expected())
+
+
+def test_predict_takes_a_tensorflow_tensor_on_any_backend(graph):
+    assert_equal(graph.imported().predict(tf.constant(X), verbose=0), graph.expected())
+
+
 @pytest.mark.parametrize("export", ROUTES.get(BACKEND, []))
 def test_a_guarded_model_exports(graph, export, tmp_path):
     model = with_new_head(graph.imported())
@@ -149,7 +172,9 @@ def test_predict_runs_its_callbacks_around_the_one_batch(graph, capsys):
         on_predict_batch_end=lambda _, logs: events.append(np.shape(logs["outputs"])),
         on_predict_end=lambda _: events.append("end"),
     )
-    assert_equal(graph.imported().predict(X, callbacks=[callback]), graph.expected())
+    model = graph.imported()
+    assert_equal(model.predict(X, callbacks=[callback]), graph.expected())
+    assert model.stop_predicting is False
     assert events == ["begin", 0, (70, 2), "end"]
     assert "1/1" in capsys.readouterr().out
 

@@ -16,7 +16,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from keras_seqlayers.convert.errors import GraphImportError, WeightsNeededError
 from keras_seqlayers.convert.graph.tensors import evaluate
-from keras_seqlayers.convert.readers.locate import checkpoint_files
+from keras_seqlayers.convert.readers.locate import Prefix
 from keras_seqlayers.convert.readers.messages import parse_binary, refuse_stand_ins
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -26,8 +26,8 @@ _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})")
 class Checkpoint:
     """A V1 or V2 checkpoint, opened when the first value is needed."""
 
-    def __init__(self, prefix: Path) -> None:
-        self.prefix = prefix.absolute()
+    def __init__(self, prefix: Prefix) -> None:
+        self.prefix = Prefix(prefix.folder.absolute(), prefix.name)
         self._cleanup = contextlib.ExitStack()
 
     def close(self) -> None:
@@ -41,10 +41,10 @@ class Checkpoint:
         """A tensor, or the part of it that a saver's slice, such as "6 4 0,3:-", describes."""
         with self._explaining():
             if key not in self._shapes:
-                raise GraphImportError(f"Checkpoint {self.prefix.name} has no variable {key!r}.")
+                raise GraphImportError(f"Checkpoint {self.prefix.label} has no variable {key!r}.")
             if math.prod(self._shapes[key]) > sum(path.stat().st_size for path in self._files):
                 raise GraphImportError(
-                    f"Checkpoint {self.prefix.name} is truncated: it is too small to hold "
+                    f"Checkpoint {self.prefix.label} is truncated: it is too small to hold "
                     f"{key!r}, of shape {tuple(self._shapes[key])}."
                 )
             value = np.asarray(self._whole(key))
@@ -69,7 +69,7 @@ class Checkpoint:
 
     @functools.cached_property
     def _files(self) -> list[Path]:
-        files = checkpoint_files(self.prefix)
+        files = self.prefix.weight_files()
         names = {path.name for path in files}
         if not files:
             raise WeightsNeededError(
@@ -93,9 +93,10 @@ class Checkpoint:
         prefix = self.prefix
         # TensorFlow would take these for wildcards, and refuses names that are not UTF-8.
         if os.name == "posix" and re.search(r"[*?\[\\\udc80-\udcff]", str(prefix)):
-            prefix = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "model")
+            folder = self._cleanup.enter_context(tempfile.TemporaryDirectory())
+            prefix = Prefix(Path(folder), "model")
             for path in self._files:
-                Path(f"{prefix}{path.name.removeprefix(self.prefix.name)}").symlink_to(path)
+                prefix.file(path.name.removeprefix(self.prefix.name)).symlink_to(path)
         sharded_v1 = all(path.name.startswith(f"{self.prefix.name}-") for path in self._files)
         return f"{prefix}-?????-of-?????" if sharded_v1 else str(prefix)
 
@@ -115,7 +116,7 @@ class Checkpoint:
             raise
         except (tf.errors.OpError, IndexError, RuntimeError, ValueError) as error:
             raise GraphImportError(
-                f"Checkpoint {self.prefix.name} is truncated or damaged: {error}"
+                f"Checkpoint {self.prefix.label} is truncated or damaged: {error}"
             ) from None
 
 

@@ -17,7 +17,10 @@ from keras_seqlayers.convert.graph.nodes import Graph
 from keras_seqlayers.convert.graph.tracing import VARIABLE_OPS
 from keras_seqlayers.convert.readers import locate, memmapped, messages
 from keras_seqlayers.convert.readers.checkpoints import Checkpoint
+from keras_seqlayers.convert.readers.locate import Prefix
 from keras_seqlayers.convert.readers.protos import decode_graph
+
+_DEFAULT_SIGNATURES = ("serving_default", "default")  # TensorFlow Serving's, and TF-Hub's
 
 
 @dataclass
@@ -75,7 +78,8 @@ def choose_signature(source: Source, name: str | None, needed: bool) -> tuple[di
     names = list(source.signatures)
     if name is not None and name not in names:
         raise GraphImportError(f"There is no signature {name!r}. The file has: {names or 'none'}.")
-    if name is None and len(names) > 1 and "serving_default" not in names:
+    defaults = [default for default in _DEFAULT_SIGNATURES if default in names]
+    if name is None and len(names) > 1 and not defaults:
         if not needed:
             return {}, {}
         raise OptionsNeededError(
@@ -85,11 +89,10 @@ def choose_signature(source: Source, name: str | None, needed: bool) -> tuple[di
         )
     if not names and needed and source.trainable_objects is not None:
         raise GraphImportError("The SavedModel has no signature. Save it with `signatures=`.")
-    name = name or (names[0] if len(names) == 1 else "serving_default")
-    return source.signatures.get(name, ({}, {}))
+    return source.signatures[name or (defaults or names)[0]] if names else ({}, {})
 
 
-def _read_path(path: Path, tags: str | Iterable[str] | None, weights: Path | None) -> Source:
+def _read_path(path: Path, tags: str | Iterable[str] | None, weights: Prefix | None) -> Source:
     file, prefix = locate.locate(path)
     if regions := memmapped.find_regions(file):
         return Source("memory-mapped graph", memmapped.read_package(file, regions))
@@ -98,7 +101,7 @@ def _read_path(path: Path, tags: str | Iterable[str] | None, weights: Path | Non
     if isinstance(message, SavedModel):
         meta = _tagged(message, tags)
         version = 2 if meta.HasField("object_graph_def") else 1
-        prefix = weights or file.parent / "variables" / "variables"
+        prefix = weights or Prefix(file.parent / "variables", "variables")
         return _from_meta_graph(f"TensorFlow {version} SavedModel", meta, prefix)
     if isinstance(message, MetaGraphDef):
         return _from_meta_graph("checkpoint", message, weights or prefix or locate.prefix_of(file))
@@ -112,7 +115,7 @@ def _read_path(path: Path, tags: str | Iterable[str] | None, weights: Path | Non
     return found
 
 
-def _from_graph(format: str, graph: Graph, weights: Path | None) -> Source:
+def _from_graph(format: str, graph: Graph, weights: Prefix | None) -> Source:
     # Training also writes its graph bare, as graph.pbtxt, with a saver that has standard names.
     savers = ["", *(name for name in graph.nodes if name.endswith("/restore_all"))]
     if weights:
@@ -138,7 +141,7 @@ def _tagged(saved_model: Any, tags: str | Iterable[str] | None) -> Any:
     raise GraphImportError(cause)
 
 
-def _from_meta_graph(format: str, meta: Any, prefix: Path) -> Source:
+def _from_meta_graph(format: str, meta: Any, prefix: Prefix) -> Source:
     source = Source(format, decode_graph(meta.graph_def), checkpoint=Checkpoint(prefix))
     source.restore_op = meta.saver_def.restore_op_name.partition(":")[0]
     source.signatures = {

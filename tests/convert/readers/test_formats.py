@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 
-from keras_seqlayers import GraphImportError, cli
+from keras_seqlayers import GraphImportError, cli, import_tf_graph
 from keras_seqlayers.convert.prepare.load import load_graph
 from tests.convert.files.helpers import (
     TF1,
@@ -179,7 +179,39 @@ def test_a_name_that_fits_two_checkpoints_is_refused(two_checkpoints, tmp_path):
         assert_close(predict(load_graph(folder / name), X), y)
 
 
-@pytest.mark.parametrize("recorded", ["best/model-3", "{}/best/model-3"])
+@pytest.mark.parametrize("recorded", [r"best\model-3", r"D:\Users\2019\run\best\model-3"])
+def test_a_windows_path_that_was_pasted_by_hand(two_checkpoints, tmp_path, recorded):
+    original, expected = two_checkpoints
+    folder = shutil.copytree(original, tmp_path / "run")
+    (folder / "checkpoint").write_text(f'model_checkpoint_path: "{recorded}"\r\n')
+    assert_close(predict(load_graph(folder), X), expected["best/model-3"])
+
+
+def test_a_listed_checkpoint_does_not_stand_in_for_a_missing_folder(two_checkpoints, tmp_path):
+    folder = shutil.copytree(two_checkpoints[0], tmp_path / "run")
+    shutil.rmtree(folder / "best")
+    listed = {"all_model_checkpoint_paths": ["model-3"]}
+    state = CheckpointState(model_checkpoint_path="best/model-3", **listed)
+    (folder / "checkpoint").write_text(str(state))
+    with pytest.raises(GraphImportError, match="no checkpoint 'best/model-3'"):
+        load_graph(folder)
+
+
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_a_checkpoint_that_was_saved_under_no_name(tmp_path, monkeypatch, is_absolute):
+    monkeypatch.chdir(tmp_path)
+    with session() as opened:
+        expected = started_network(opened)
+        v1.train.Saver().save(opened, f"{tmp_path}/run/" if is_absolute else "run/")
+    assert_close(predict(load_graph("run"), X), expected)
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    for given in "", ".meta", ".index":
+        assert_close(predict(load_graph(moved / given), X), expected)
+        model = import_tf_graph(moved / ".meta", checkpoint=moved / given)
+        assert_close(model.predict_on_batch(X), expected)
+
+
+@pytest.mark.parametrize("recorded", ["best/model-3", "{}/best/model-3", "/home/run/best/model-3"])
 def test_no_other_checkpoint_stands_in_for_a_missing_one(two_checkpoints, tmp_path, recorded):
     folder = copy_with_state(two_checkpoints[0], tmp_path / "run", recorded)
     for path in folder.glob("best/*"):
@@ -348,7 +380,7 @@ def hub_module(tmp_path_factory):
         )
         builder = v1.saved_model.Builder(str(folder))
         builder.add_meta_graph_and_variables(opened, ["train"], noisy)
-        builder.add_meta_graph([], plain)
+        builder.add_meta_graph([], plain | {"another": noisy["default"]})
         builder.save()
     (folder / "tfhub_module.pb").write_bytes(b"\x08\x03")
     return folder, expected

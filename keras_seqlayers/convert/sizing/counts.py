@@ -10,7 +10,7 @@ from keras_seqlayers.convert.symbolic.axes import Place
 from keras_seqlayers.convert.symbolic.constants import constant, uniform
 from keras_seqlayers.convert.symbolic.patterns import as_comparison, range_size
 from keras_seqlayers.convert.symbolic.sizes import Dim
-from keras_seqlayers.convert.symbolic.traits import copied, is_pointwise
+from keras_seqlayers.convert.symbolic.traits import SCALINGS, copied, is_pointwise
 from keras_seqlayers.convert.symbolic.values import Value, walk
 from keras_seqlayers.runtime.kernels import REDUCTIONS
 
@@ -87,7 +87,7 @@ class Counts:
         """Raises if an op computes with a constant that may be made from one of these lengths."""
         if given in self.varying or not (number := always(given)):
             return
-        scales = user.op in ("multiply", "divide") or not given.is_float
+        scales = user.op in SCALINGS or not given.is_float
         if (scales and stands_for(number, lengths)) or given.name in self.from_shapes:
             raise FixedSizeError(user, f"computes with {number:.6g}, which may come from that size")
 

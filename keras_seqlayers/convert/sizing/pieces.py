@@ -5,9 +5,10 @@ from keras_seqlayers.convert.sizing.places import Freed
 from keras_seqlayers.convert.sizing.steps import FreeSteps
 from keras_seqlayers.convert.symbolic.patterns import as_latch
 from keras_seqlayers.convert.symbolic.recurrence import FINAL_C, FINAL_H, LSTM, scan_parts
+from keras_seqlayers.convert.symbolic.traits import SCALINGS
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, item, walk
 
-_CHANGE_LENGTHS = ("add", "subtract", "multiply", "floor_divide", "divide", "ceil", "floor")
+_CHANGE_LENGTHS = ("add", "subtract", *SCALINGS, "floor_divide", "ceil", "floor")
 
 
 def located(size: int, inputs: list[Freed], outputs: list[Freed]) -> Pieces | None:

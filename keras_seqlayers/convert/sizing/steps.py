@@ -10,7 +10,7 @@ from keras_seqlayers.convert.symbolic.axes import Place
 from keras_seqlayers.convert.symbolic.constants import scalar
 from keras_seqlayers.convert.symbolic.recurrence import Loop
 from keras_seqlayers.convert.symbolic.sizes import Dim
-from keras_seqlayers.convert.symbolic.traits import is_along_axis
+from keras_seqlayers.convert.symbolic.traits import SCALINGS, is_along_axis
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, walk
 
 WINDOWS = ("conv", "depthwise_conv", "max_pool", "average_pool")
@@ -76,8 +76,8 @@ class FreeSteps(Sweep):
 
     def _refuse_mean(self, terms: Value, steps: int) -> None:
         """Raises if what is added up has been divided by the number of steps."""
-        for value in walk([terms], lambda v: v.args if v.op in ("multiply", "divide") else ()):
-            for arg in value.args if value.op in ("multiply", "divide") else ():
+        for value in walk([terms], lambda v: v.args if v.op in SCALINGS else ()):
+            for arg in value.args if value.op in SCALINGS else ():
                 self.counts.refuse_length(value, arg, [steps])
 
     def _note_latch(self, comparison: Value) -> None:

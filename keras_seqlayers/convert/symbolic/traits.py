@@ -9,6 +9,8 @@ from keras_seqlayers.convert.symbolic.axes import Fate
 from keras_seqlayers.convert.symbolic.values import Value
 from keras_seqlayers.runtime.kernels import BINARY, PREDICATES, REDUCTIONS, UNARY
 
+SCALINGS = ("multiply", "divide", "rounded_divide", "divide_no_nan")
+
 Span = tuple[int, ...] | None
 
 

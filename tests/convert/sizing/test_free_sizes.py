@@ -198,6 +198,8 @@ class TestChoices:
             lambda x: x[:, 3:6],
             lambda x: tf.reshape(x, [-1, FEATURES])[5::6],
             lambda x: tf.reduce_sum(x / 6, 1),
+            lambda x: tf.round(tf.reduce_sum(x, 1) / 6),
+            lambda x: tf.math.divide_no_nan(tf.reduce_sum(x, 1), 6.0),
             lambda x: tf.reduce_sum(x, 1) / np.float32(6**0.5),
         ],
     )

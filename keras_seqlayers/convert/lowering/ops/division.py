@@ -4,12 +4,14 @@ import functools
 
 from keras_seqlayers.convert.lowering.ops.table import op
 from keras_seqlayers.convert.symbolic import measured
-from keras_seqlayers.convert.symbolic.build import apply, make
+from keras_seqlayers.convert.symbolic.build import apply, make, rebuild
 from keras_seqlayers.convert.symbolic.values import Value, give_name
 
 
 def to_last_bit(x: Value) -> Value:
-    """`x` for an op that rounds it. If it is a quotient, its last bit may decide the result."""
+    """`x` for an op that rounds it. A quotient's last bit may decide that, also after a shift."""
+    if x.op in ("add", "subtract") and any(arg.op in ("constant", "weight") for arg in x.args):
+        return rebuild(x, list(map(to_last_bit, x.args)))
     return give_name(make("rounded_divide", *x.args), x.name) if x.op == "divide" else x
 
 

@@ -117,6 +117,7 @@ def test_rounding_the_quotient_by_a_constant(dtype):
             y = tf.constant(divisor, dtype)
             found = each("FloorDiv TruncateDiv FloorMod", x, y) | each("Floor Ceil Round", x / y)
             found["Cast"] = tf.cast(x / y, tf.int32)
+            found["frames"] = tf.floor((x - 5) / y + 1)
             results |= {f"{name} {divisor}": result for name, result in found.items()}
         return results
 

@@ -9,6 +9,11 @@ from keras_seqlayers.convert.graph import limits
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 from keras_seqlayers.convert.graph.tracing import LSTM_OPS, Constants, is_scalar, used_by
 
+_MAY_HAVE_AXES = (
+    " If TensorFlow 1.1 or older wrote the file, a placeholder with an unknown size looks the "
+    "same, and needs its shape in `inputs`."
+)
+
 
 def refuse_oversized(graph: Graph, roots: list[Ref]) -> None:
     """Checks the tensors that `roots` need and that the file describes without storing."""
@@ -46,9 +51,10 @@ def refuse_scalars(graph: Graph) -> None:
         listed = ", ".join(f"{label!r}: ..." for label in labels)
         rates = {graph.label(graph.origin(node.inputs[1])) for node in needed if node.op == "Mfcc"}
         kind = "sample rate" if rates.issuperset(labels) else "scalar placeholder"
+        is_vague = not scalars.isdisjoint(graph.maybe_scalars)
         raise OptionsNeededError(
             f"No value is given for the {kind} {' or '.join(map(repr, labels))}, and "
-            "the file does not show what it is at inference.",
+            f"the file does not show what it is at inference.{_MAY_HAVE_AXES * is_vague}",
             f"Pass constants={{{listed}}}.",
             {"constants": dict.fromkeys(labels, ...)},
         )
@@ -87,7 +93,7 @@ def refuse_bad_inputs(graph: Graph, listed: list[Ref] | None) -> None:
         raise OptionsNeededError(
             f"The rank of {', '.join(map(repr, shapeless))} is unknown.",
             f"Give `inputs` as a dict from name to shape, as in {{{shapeless[0]!r}: (None, None, "
-            "40)}, or for a scalar give its value in `constants`.",
+            "40)} for features or (None,) for lengths. A scalar takes its value in `constants`.",
             {"inputs": shapes},
         )
     for node in graph.nodes.values():

@@ -63,6 +63,18 @@ def test_scalars_of_a_later_frozen_graph_stay_scalars(shape):
     assert caught.value.options == {"constants": {"scale:0": ..., "steps:0": ...}}
 
 
+def test_old_lengths_that_also_fit_as_a_scalar_are_asked_for_both_ways():
+    with session() as opened:
+        x, lengths = v1.placeholder(tf.float32, X.shape, "x"), v1.placeholder(tf.float32, (), "n")
+        tf.divide(tf.reduce_sum(x, [1, 2]), lengths, "y")
+        graph_def = opened.graph_def
+        graph_def.ClearField("versions")
+    with pytest.raises(GraphImportError, match="its shape in `inputs`"):
+        load_graph(graph_def)
+    graph, counts = load_graph(graph_def, inputs={"x": None, "n": (None,)}), X[:, 0, 0] + 9
+    assert_close(predict(graph, X, counts), X.sum((1, 2)) / counts)
+
+
 def test_an_old_placeholder_is_a_scalar_where_nothing_else_fits():
     graph_def, expected = frozen_with_scalars(None)
     next(node for node in graph_def.node if node.name == "x").attr["shape"].shape.Clear()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import keras
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.layers.rnn import dropout_rnn_cell
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
 # Up to 3.15, a model's `training` overrides the one that a layer was given in the graph.
 OUTER_TRAINING_WINS = keras.version().split(".")[:2] == ["3", "15"]
@@ -18,6 +19,10 @@ REPEATS_EDGES = keras.backend.backend() == "torch" and keras.version().startswit
 NO_MASKS: dict[str, Any] = {"_supports_masking": True, "compute_mask": lambda *_: None}
 # `keras.layers.RNN` tells a cell when a sequence starts and ends only if it is of this class.
 DropoutCell: Any = dropout_rnn_cell.DropoutRNNCell
+_FIT, _EVALUATE, _PREDICT, _PREDICT_ON_BATCH = (
+    inspect.unwrap(getattr(keras.Model, name)).__code__
+    for name in ("fit", "evaluate", "predict", "predict_on_batch")
+)
 
 
 class Node(NamedTuple):
@@ -114,6 +119,55 @@ def jax_training_step() -> TrainingStep | None:
             forward = functools.partial(model.stateless_call, *state[:2], x, **mode)
             return TrainingStep(outputs, forward)
     return None
+
+
+class Prediction(NamedTuple):
+    """A call of `predict` or `predict_on_batch`. Its sizes are 0 unless it cuts up arrays."""
+
+    model: Any
+    batch_size: int = 0
+    rows: int = 0
+
+
+def running_prediction(in_step: bool = False) -> Prediction | None:
+    """The innermost one, or with `in_step` the one whose `predict_step` this call is part of."""
+    is_wanted = not in_step  # a callback or a generator may call another model
+    for frame in _callers():
+        is_wanted = is_wanted or "predict_step" in frame.f_code.co_name
+        if is_wanted and frame.f_code is _PREDICT_ON_BATCH:
+            return Prediction(frame.f_locals["self"])
+        if is_wanted and frame.f_code is _PREDICT:
+            # `x` cannot tell arrays from a dataset: JAX's `predict` may rebind it to a batch.
+            model, data = frame.f_locals["self"], frame.f_locals["epoch_iterator"].data_adapter
+            if not isinstance(data, ArrayDataAdapter):
+                return Prediction(model)
+            rows = (data.num_batches - 1) * data.batch_size
+            rows += data.partial_batch_size or data.batch_size
+            return Prediction(model, data.batch_size, rows)
+    return None
+
+
+def prepare_to_raise() -> None:
+    """Keeps the model usable after an exception has ended its `fit`, `evaluate` or `predict`."""
+    in_step = False  # as opposed to a callback, which may catch the exception
+    for frame in _callers():
+        in_step = in_step or frame.f_code.co_name.endswith(("train_step", "test_step"))
+        if frame.f_code in (_FIT, _EVALUATE, _PREDICT):
+            break
+    else:
+        return
+    model = frame.f_locals["self"]
+    if in_step:  # TensorFlow lets only a function's first trace make the optimiser's variables
+        model.train_function = model.test_function = None
+    if "state" in frame.f_locals and not model._jax_state_synced:
+        # JAX's loops take the values out of the variables, and put them back only at their end.
+        variables = [*model.trainable_variables, *model.non_trainable_variables]
+        variables += model.optimizer.variables if frame.f_code is _FIT else []
+        variables += model.metrics_variables if frame.f_code is not _PREDICT else []
+        values = keras.tree.flatten(frame.f_locals["state"])
+        for variable, value in zip(variables, values, strict=True):
+            variable._value = value  # `assign` would only tell the trace
+        model._jax_state_synced = True
 
 
 def copy_direction(source: keras.Metric, target: keras.Metric) -> None:

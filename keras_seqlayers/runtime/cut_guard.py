@@ -1,63 +1,74 @@
-"""Keeps the `predict` of any model from cutting the batch of a layer that needs it whole.
+"""Keeps any model from cutting the batch of a layer that needs it whole.
 
-Keras tells a layer neither which model it is in nor that `predict` has cut the arrays, so this
-module reads both off the stack, from the local variables of Keras's `predict`. Those are no public
-API, and the tests hold each backend to them. Only the one model that is predicting is changed.
+Keras tells a layer neither which model it is in nor that `predict` has cut the arrays, so both are
+read off the stack. Only the one model that is predicting is changed.
 """
 
-import inspect
-import sys
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
-import keras
+from keras import ops
 
-_PREDICT = inspect.unwrap(keras.Model.predict).__code__
-_PREDICT_ON_BATCH = inspect.unwrap(keras.Model.predict_on_batch).__code__
+from keras_seqlayers.internals import Prediction, prepare_to_raise, running_prediction
+from keras_seqlayers.types import Tensor
 
 
 @dataclass(frozen=True)
 class CutGuard:
-    """What a layer calls each time that it runs. Training, exports and direct calls pass."""
+    """What a layer asks each time that it runs."""
 
     layer_name: str
     batch_size: int | None  # if the graph takes only this many rows, each such batch is whole
 
-    def __call__(self) -> None:
-        in_step = False  # as opposed to a callback or a generator, which may call another model
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            in_step = in_step or "predict_step" in frame.f_code.co_name
-            if in_step and frame.f_code in (_PREDICT, _PREDICT_ON_BATCH):
-                model = frame.f_locals["self"]
-                if not isinstance(model.predict_function, _GuardedFunction):
-                    model.predict_function = _GuardedFunction(model.predict_function)
-                if self not in model.predict_function.guards:
-                    model.predict_function.guards.append(self)
-                    self.stop_if_cut(frame)
-                return
+    def watch_predict(self) -> None:
+        """Guards the model that is predicting. Training, exports and direct calls pass."""
+        if not (prediction := running_prediction(in_step=True)):
+            return
+        model = prediction.model
+        if not isinstance(model.predict_function, _GuardedFunction):
+            model.predict_function = _GuardedFunction(model.predict_function)
+        if self not in model.predict_function.guards:
+            model.predict_function.guards.append(self)
+            self.stop_if_cut(prediction)
 
-    def stop_if_cut(self, caller: FrameType) -> None:
-        if caller.f_code is not _PREDICT:
+    def stop_if_cut(self, prediction: Prediction) -> None:
+        size, rows = prediction.batch_size, prediction.rows
+        if size >= rows:
             return
-        model, callbacks = caller.f_locals["self"], caller.f_locals["callbacks"]
-        data = caller.f_locals["epoch_iterator"].data_adapter
-        # `x` cannot tell arrays from a dataset: on JAX, `predict` may rebind it to the first batch.
-        is_cut = type(data).__name__ == "ArrayDataAdapter" and data.num_batches > 1
-        if not is_cut or data.batch_size == self.batch_size:
-            return
-        last = data.partial_batch_size or data.batch_size
-        whole = self.batch_size or (data.num_batches - 1) * data.batch_size + last
-        error = ValueError(
-            f"`predict` would cut the arrays into batches of {data.batch_size} along axis 0, which "
-            f"may change the result: at the imported layer {self.layer_name!r}, rows affect each "
-            f"other or axis 0 is not the batch. Pass `batch_size={whole}`, call "
-            "`predict_on_batch`, or pass a dataset of whole batches."
-        )
-        model.stop_predicting = True
-        callbacks.callbacks.append(_RaiseAtEnd(error, callbacks))
+        if not self.batch_size:
+            _stop(
+                f"`predict` would cut the arrays into batches of {size} along axis 0, which "
+                f"may change the result: at the imported layer {self.layer_name!r}, rows affect "
+                f"each other or axis 0 is not the batch. Pass `batch_size={rows}`, call "
+                "`predict_on_batch`, or pass a dataset of whole batches."
+            )
+        if size != self.batch_size or rows % size:
+            refuse_rows(self.batch_size, f"{rows} rows in batches of {size}")
+
+    def with_shape(self, x: Tensor, shape: Sequence[int | None]) -> Tensor:
+        """`x`, which must have these sizes. Keras holds a model to every axis but the first."""
+        fixed = [(size, own) for size, own in zip(shape, x.shape, strict=True) if size is not None]
+        if any(isinstance(own, int) and own != size for size, own in fixed):
+            found = f"a tensor of shape {tuple(x.shape)} for {tuple(shape)} in {self.layer_name!r}"
+            refuse_rows(self.batch_size, found)
+        if all(isinstance(own, int) for _, own in fixed):
+            return x
+        # A TensorFlow graph learns its sizes only as it runs, and then this reshape fails.
+        return ops.reshape(x, [size or own for size, own in zip(shape, ops.shape(x), strict=True)])
+
+
+def refuse_rows(batch_size: int | None, received: str) -> NoReturn:
+    _stop(
+        f"The graph was written for batches of {batch_size}, and other numbers of rows may change "
+        f"its result. Pass that many, or `batch_size={batch_size}` and a multiple of it. "
+        f"Received: {received}"
+    )
+
+
+def _stop(message: str) -> NoReturn:
+    prepare_to_raise()
+    raise ValueError(message)
 
 
 class _GuardedFunction:
@@ -68,19 +79,7 @@ class _GuardedFunction:
         self.guards: list[CutGuard] = []
 
     def __call__(self, *args: Any) -> Any:
-        for guard in self.guards:
-            guard.stop_if_cut(sys._getframe(1))
+        if (prediction := running_prediction()) and prediction.model.predict_function is self:
+            for guard in self.guards:
+                guard.stop_if_cut(prediction)
         return self.function(*args)
-
-
-class _RaiseAtEnd(keras.callbacks.Callback):
-    """On JAX, `predict` takes the weights out of the model, and raising sooner would lose them."""
-
-    def __init__(self, error: Exception, owner: keras.callbacks.CallbackList) -> None:
-        super().__init__()
-        self.error, self.owner = error, owner
-
-    def on_predict_end(self, logs: Any = None) -> None:
-        # The list may be the caller's own, and be used again.
-        self.owner.callbacks = [c for c in self.owner.callbacks if not isinstance(c, _RaiseAtEnd)]
-        raise self.error

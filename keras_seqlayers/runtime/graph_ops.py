@@ -22,6 +22,7 @@ class _Definition:
     program: programs.Program
     weight_specs: list[dict[str, Any]]
     output_specs: list[dict[str, Any]]
+    input_shapes: list[list[int | None]] | None
 
 
 @register
@@ -38,6 +39,7 @@ class GraphOps(VersionedLayer):
             `predict` then raises where it would cut them, whichever model holds the layer.
         fixed_batch_size: The only number of rows that the graph takes, if it has one. `predict`
             may cut the inputs into batches of that size.
+        input_shapes: The shape of each input at that number of rows. Others are refused.
 
     Call arguments:
         inputs: A tensor or a list of them, as the program has inputs.
@@ -50,12 +52,13 @@ class GraphOps(VersionedLayer):
         output_specs: list[dict[str, Any]],
         whole_batch: bool = False,
         fixed_batch_size: int | None = None,
+        input_shapes: list[list[int | None]] | None = None,
         **kwargs: Any,
     ) -> None:
         # The graph's own dtypes hold, whatever the policy.
         super().__init__(**{"dtype": "float32", **kwargs, "autocast": False})
         programs.check(program)
-        self._definition = _Definition(program, weight_specs, output_specs)
+        self._definition = _Definition(program, weight_specs, output_specs, input_shapes)
         self.whole_batch, self.fixed_batch_size = whole_batch, fixed_batch_size
         self.stored = [self._add_stored(**spec) for spec in weight_specs]
         self.built = True
@@ -84,9 +87,12 @@ class GraphOps(VersionedLayer):
 
     def call(self, inputs: Any) -> Any:
         refuse_tracing()
-        if self.whole_batch:
-            CutGuard(self.name, self.fixed_batch_size)()
         given = tree.flatten(inputs)
+        if self.whole_batch:
+            guard = CutGuard(self.name, self.fixed_batch_size)
+            guard.watch_predict()
+            if shapes := self._definition.input_shapes:
+                given = list(map(guard.with_shape, given, shapes))
         pairs = enumerate(zip(self.stored, self._definition.weight_specs, strict=True))
         weights = {
             f"w{i}": ops.cast(ops.convert_to_tensor(w), available(spec["dtype"]))
@@ -114,7 +120,8 @@ class GraphOps(VersionedLayer):
     def get_config(self) -> dict[str, Any]:
         config = {**super().get_config(), **copy.deepcopy(vars(self._definition))}
         if self.whole_batch:
-            config |= {"whole_batch": True, "fixed_batch_size": self.fixed_batch_size}
+            return config | {"whole_batch": True, "fixed_batch_size": self.fixed_batch_size}
+        del config["input_shapes"]
         return config
 
 

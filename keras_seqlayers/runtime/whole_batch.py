@@ -6,6 +6,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from keras_seqlayers.runtime.cut_guard import refuse_rows
 from keras_seqlayers.runtime.graph_ops import GraphOps
 from keras_seqlayers.runtime.imported_model import ImportedModel
 from keras_seqlayers.saved_format import register
@@ -70,14 +71,11 @@ class WholeBatchModel(ImportedModel):
         return outputs
 
     def predict_on_batch(self, x: Any) -> Any:
-        size = self.inputs[0].shape[0]  # Keras checks every axis but this one
+        # The layers check this too, but a TensorFlow graph that has run once cannot say why.
+        size = self.inputs[0].shape[0]
         shapes = [tuple(array.shape) for array in tree.flatten(x) if hasattr(array, "shape")]
         if _fixes_rows(self) and shapes and all(shape[:1] != (size,) for shape in shapes):
-            raise ValueError(
-                f"The graph was written for batches of {size}, and other numbers of rows may "
-                f"change its result. Pass that many, or call `predict` with `batch_size={size}` "
-                f"on a multiple of it. Received: arrays of shapes {shapes}"
-            )
+            refuse_rows(size, f"arrays of shapes {shapes}")
         return super().predict_on_batch(x)
 
     def evaluate(

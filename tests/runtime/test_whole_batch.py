@@ -153,6 +153,27 @@ def test_a_fixed_batch_size_takes_no_other_number_of_rows():
     assert_equal(model.predict(X[:35], verbose=0), graph.expected())
 
 
+@pytest.mark.parametrize("size", [1, 35])
+def test_a_derived_model_takes_no_other_number_of_rows_and_keeps_its_weights(size):
+    graph = Written(lambda x: rnn.dense("after", x / tf.reduce_max(x), 2), X[:size], dynamic=0)
+    model, x, y = reloaded(with_new_head(graph.imported())), X[:20], X[:20, :2]
+    model.compile(keras.optimizers.SGD(0.0, momentum=0.5), "mse", metrics=["mae"])
+    for run in (
+        lambda: model(x),
+        lambda: model.predict(x, verbose=0),
+        lambda: model.predict(X, 20, verbose=0),
+        lambda: model.evaluate(x, y, verbose=0),
+        lambda: model.fit(x, y, verbose=0),
+    ):
+        with pytest.raises(ValueError, match=f"written for batches of {size},"):
+            run()
+    model.fit(X, X[:, :2], size, verbose=0)
+    assert_equal(model.predict(X[:size], size, verbose=0), graph.expected())
+    # By now TensorFlow may have a graph for any number of rows, which fails in its own words.
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError)):
+        model.predict_on_batch(x)
+
+
 def test_predict_takes_a_tensorflow_tensor_on_any_backend(graph):
     assert_equal(graph.imported().predict(tf.constant(X), verbose=0), graph.expected())
 

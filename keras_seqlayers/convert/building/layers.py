@@ -68,7 +68,7 @@ def fill_native(layer: Any, plan: Plan) -> None:
 
 
 def ops_layer(
-    writer: ProgramWriter, outputs: Sequence[Value], masks: dict[Value, Mask], name: str
+    writer: ProgramWriter, outputs: Sequence[Value], masks: dict[Value, Mask], **options: Any
 ) -> GraphOps:
     program = writer.program(outputs)
     weight_names = Names()
@@ -90,7 +90,7 @@ def ops_layer(
         for value in outputs
     ]
     kind = GraphLoop if any(step["op"] == "scan" for step in all_steps(program)) else GraphOps
-    layer = kind(program, weight_specs, output_specs, name=name)
+    layer = kind(program, weight_specs, output_specs, **options)
     for variable, value in zip(layer.stored, writer.stored, strict=True):
         variable.assign(value.data)
     return layer

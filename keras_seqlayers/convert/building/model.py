@@ -112,11 +112,14 @@ class _Planner:
 
     def _ops(self, writer: ProgramWriter, stage: list[Value], wanted: set[Value]) -> _Call:
         outputs = [value for value in dict.fromkeys([*stage, *writer.stored]) if value in wanted]
-        layer = layers.ops_layer(writer, outputs, self.masks, self.names.claim(self._title(stage)))
         given = set(writer.inputs)
         computed = walk(stage, lambda value: [arg for arg in value.args if arg not in given])
+        options: dict[str, Any] = {"name": self.names.claim(self._title(stage))}
         if not self.guarded.isdisjoint(computed):
-            layer.whole_batch, layer.fixed_batch_size = True, self.batch_size
+            options |= {"whole_batch": True, "fixed_batch_size": self.batch_size}
+            if self.batch_size:
+                options["input_shapes"] = [list(sizes.known(x.shape)) for x in writer.inputs]
+        layer = layers.ops_layer(writer, outputs, self.masks, **options)
         return _Call(
             writer.inputs, outputs, lambda *x: tree.flatten(layer(_bare_if_single(list(x))))
         )

@@ -13,6 +13,7 @@ import numpy as np
 
 from keras_seqlayers.convert.report import Change
 from keras_seqlayers.convert.symbolic import intervals, uses
+from keras_seqlayers.convert.symbolic.constants import uniform
 from keras_seqlayers.convert.symbolic.intervals import UNKNOWN_SIZE, Interval
 from keras_seqlayers.convert.symbolic.recurrence import scan_parts, scan_source
 from keras_seqlayers.convert.symbolic.traits import copied
@@ -84,6 +85,7 @@ class Precision:
             found = intervals.interval(value, self._intervals)
             self._intervals[value] = Interval() if value.op == "state" else found
         self._limits = uses.find_limits(order, self._intervals)
+        self._given = _given(order)
         self._truncated = uses.used_only(order, users, uses.truncates, _MODULAR)
         # A graph that goes on in float32 has chosen float64 for the part before, and needs it.
         self._float64_throughout = all(v in self._outputs for v in order if _narrows_floats(v))
@@ -155,7 +157,7 @@ class Precision:
         if limit.is_enforced:
             return found.clipped(limit.magnitude)
         # What is computed from ids and lengths may well be large, whatever it is then used for.
-        return found.clipped(max(limit.magnitude, UNKNOWN_SIZE)) if _is_source(value) else found
+        return found.clipped(max(limit.magnitude, UNKNOWN_SIZE)) if value in self._given else found
 
     def _interval(self, value: Value) -> Interval:
         if value in self._carried:
@@ -228,9 +230,9 @@ class Precision:
         )
 
     def _is_presumed(self, value: Value) -> bool:
-        if value.dtype != "int64" or not _is_source(value) or self._is_wide(value):
+        if value.dtype != "int64" or value not in self._given or self._is_wide(value):
             return False
-        is_exact = value.op == "input" and value in self._truncated
+        is_exact = value in self._truncated and not _floors_floats(value)
         is_bounded = _INT32.holds(intervals.interval(value, self._intervals))
         return not (is_exact or is_bounded or self._limits[value].is_enforced)
 
@@ -240,8 +242,14 @@ class Precision:
         return value.dtype == "float64" and on_data
 
 
-def _is_source(value: Value) -> bool:
-    return value.op == "input" or _floors_floats(value)
+def _given(order: list[Value]) -> set[Value]:
+    """The numbers that come from outside, and the parts and rearrangements of those."""
+    found: set[Value] = set()
+    for value in order:
+        parts = {part for part in copied(value) if uniform(part) is None}
+        if value.op == "input" or _floors_floats(value) or (parts and parts <= found):
+            found.add(value)
+    return found
 
 
 def _floors_floats(value: Value) -> bool:

@@ -1,6 +1,7 @@
 """64-bit arithmetic equals TensorFlow's, or is refused with a cut that does."""
 
 import ast
+import random
 import re
 
 import numpy as np
@@ -53,6 +54,7 @@ def whole(x):
 EXACT = {
     "ids": (lambda i: [embed(i + 1), i > 0, single(i), i * 2, tf.reduce_sum(tf.sign(i), 1)], IDS),
     "one-hot ids": (lambda i: [tf.one_hot(i, 9), single(i)], IDS),
+    "a column of ids": (lambda r: tf.one_hot(r[..., 0], 9), np.stack([IDS, HASHES], 2)),
     "shifted ids": (lambda i: [embed(i[:, :-1]), tf.equal(i, 3)], IDS),
     "ids and their mask": (lambda i: [embed(tf.cast(i, tf.int32)), tf.not_equal(i, 0)], IDS),
     "a mean": (lambda x, n: tf.reduce_sum(masked(x, n), 1) / single(n)[:, None], X, LENGTHS),
@@ -88,6 +90,7 @@ REFUSED = {
     "a mask of keys": (lambda k, x: masked(x, tf.math.count_nonzero(k, 1)), IDS << 32, X),
     "signs": (lambda t, x: masked(x, tf.reduce_sum(tf.sign(t), 1)), MILLISECONDS, X),
     "scaled lengths": (lambda x, n: -single(tf.sequence_mask(n * 2**31, whole(5))), X, LENGTHS),
+    "scaled classes": (lambda i: -tf.one_hot(i * 2**16 * 2**16, 9), IDS),
     "capped": (lambda h: embed(tf.minimum(h, 9)), HASHES),
     "a large number": (lambda h: tf.math.log(single(h)), HASHES),
     "small gaps": (lambda t: embed(gaps(t)), IDS.cumsum(1) + 2**40),
@@ -123,11 +126,53 @@ def test_what_needs_64_bits_is_refused_with_a_cut_that_works(name):
         (lambda n: tf.sequence_mask(n, whole(6)), True),
         (lambda n: [embed(tf.cast(n, tf.int32)), single(n)], True),
         (lambda n: embed(tf.maximum(n, 0)), True),
+        (lambda n: tf.one_hot(n, 9), True),
     ],
 )
 def test_ids_and_lengths_that_must_fit_are_listed_if_tensorflow_takes_any(function, is_listed):
     changes = Written(function, LENGTHS).check().import_report.changes
     assert [(c.kind, c.nodes) for c in changes] == [("precision", ("in0",))] * is_listed
+
+
+STEPS = [
+    *(tf.add, tf.subtract, tf.multiply, tf.maximum, tf.minimum),
+    lambda a, b: a // (tf.abs(b) + 1),
+    lambda a, b: tf.where(a > b, a, b),
+    lambda a, b: tf.cumsum(a, 1),
+    lambda a, b: tf.sign(a),
+    lambda a, b: whole(tf.cast(a, tf.int32)),
+]
+ENDS = [
+    *(single, embed, lambda a: a > 0, lambda a: tf.cast(a, tf.int32), lambda a: tf.one_hot(a, 9)),
+    lambda a: tf.sequence_mask(a, 6),
+    lambda a: tf.math.count_nonzero(a, 1),
+]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_drawn_arithmetic_is_exact_or_refused_or_lists_its_limit(seed):
+    rng = random.Random(seed)
+
+    def function(*values):
+        for step in rng.choices(STEPS, k=rng.randrange(3)):
+            other = rng.choice([*values, *(whole(n) for n in (1, 1000, 2**30))])
+            values += (step(values[-1], other),)
+        return [end(rng.choice(values)) for end in rng.choices(ENDS, k=rng.randint(1, 2))]
+
+    graph = Written(function, IDS)
+    try:
+        model = graph.imported(batch_first=False)
+    except ksl.GraphImportError as error:
+        if "64 bits" in str(error):
+            return
+        raise
+    large = [] if model.import_report.changes else [MILLISECONDS, HASHES, IDS + (IDS << 32)]
+    for array in IDS, *large:
+        try:
+            expected = graph.expected(array)
+        except tf.errors.InvalidArgumentError:  # no id of the table
+            continue
+        assert_equal(model.predict_on_batch(array), expected)
 
 
 @pytest.mark.one_backend

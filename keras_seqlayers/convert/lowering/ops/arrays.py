@@ -121,8 +121,9 @@ def evenly_spaced(start: Value, stop: Value, count: Value) -> Value:
 
 @op("OneHot")
 def one_hot(indices: Value, depth: Value, on: Value, off: Value, *, axis: int) -> Value:
-    classes = build.cast(build.arange(*dims(depth, "depth")), "int32")
-    ids = build.expand(build.cast(indices, "int32"), indices.rank)
+    dtype = "int64" if indices.dtype == "int64" else "int32"
+    classes = build.cast(build.arange(*dims(depth, "depth")), dtype)
+    ids = build.expand(build.cast(indices, dtype), indices.rank)
     encoded = apply("where", apply("equal", ids, classes), on, off)
     return build.move_axis(encoded, indices.rank, axis_in(axis, encoded.rank))
 

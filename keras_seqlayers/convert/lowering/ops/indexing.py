@@ -139,11 +139,11 @@ def gather_nd(x: Value, indices: Value, *, bad_indices_policy: str = "") -> Valu
 
 @op("Roll")
 def roll(x: Value, shifts: Value, axes: Value) -> Value:
-    shifts = build.reshape(build.cast(shifts, "int32"), [sizes.product(shifts.shape)])
+    shifts = build.reshape(shifts, [sizes.product(shifts.shape)])
     for shift, axis in zip(_columns(shifts), integers(axes, "list of axes"), strict=True):
         along = axis_in(axis, x.rank)
-        places = apply("subtract", build.arange(x.shape[along]), shift)
-        x = build.take(x, apply("mod", places, constant(x.shape[along])), along)
+        places = apply("subtract", build.cast(build.arange(x.shape[along]), shift.dtype), shift)
+        x = build.take(x, apply("mod", places, constant(x.shape[along], shift.dtype)), along)
     return x
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from keras_seqlayers.convert.symbolic.constants import uniform
 from keras_seqlayers.convert.symbolic.intervals import UNKNOWN_SIZE, Interval, largest
 from keras_seqlayers.convert.symbolic.traits import copied
-from keras_seqlayers.convert.symbolic.values import Value
+from keras_seqlayers.convert.symbolic.values import Value, walk
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _KEEP_MAGNITUDE = ("cast", "abs", "negative", "floor", "ceil", "round")
@@ -29,9 +29,12 @@ def find_limits(order: list[Value], known: Mapping[Value, Interval]) -> dict[Val
     """How large each value can be that picks rows or steps, or that such a value is made from."""
     positions = _positions(order)
     limits: dict[Value, Limit] = {}
+    covered: dict[tuple[Value, int], np.ndarray] = {}
     for value in reversed(order):
         found = [*_as_index(value, positions)]
         found += _passed_back(value, limits[value], known) if value in limits else ()
+        if value in limits and value.op in ("slice", "take") and _completes(value, covered):
+            found.append((value.args[0], limits[value]._replace(is_enforced=False)))  # unrolled
         for arg, limit in found:
             old = limits.get(arg, Limit())
             firmest = min(old, limit, key=lambda each: (not each.is_enforced, each.magnitude))
@@ -82,8 +85,12 @@ def _passed_back(
             # Steps are alike, but a column of ids may have one of times beside it.
             if not isinstance(x.shape[value.params.get("axis", 1)], int):
                 yield x, presumed
-        case "minimum" | "where" | "select", args:
-            yield from ((arg, presumed) for arg in args[-2:] if limit.is_length)
+        case "minimum" | "where" | "select", args if limit.is_length:
+            yield from ((arg, presumed) for arg in args[-2:])
+        case "where" | "select", (mask, *choices):
+            yield from ((x, presumed) for x in choices if _is_only_masked(x, mask))
+        case "sum" | "cumsum", (x,) if not x.is_float:
+            yield x, presumed
         case op, args if op in _KEEP_LARGEST or truncates(value):
             yield from ((arg, presumed) for arg in args)
         case "add", args if all(arg.op not in ("negative", "constant") for arg in args):
@@ -95,10 +102,32 @@ def _passed_back(
             for arg, other in args, args[::-1]:
                 if other.op == "constant" and (factor := _least_factor(other)):
                     yield arg, at_most(limit.magnitude / factor)
+                elif known[other].magnitude <= 1 and _is_only_masked(arg, other):
+                    yield arg, presumed
         case "divide" | "rounded_divide" | "floor_divide", (x, y):
             yield x, at_most((limit.magnitude + 1) * known[y].magnitude)
         case op, args:
             yield from ((arg, limit) for arg in (args if op in _KEEP_MAGNITUDE else copied(value)))
+
+
+def _is_only_masked(x: Value, mask: Value) -> bool:
+    """As against capped, by a mask that is made from `x` and may put aside its large values."""
+    return not x.is_float and x not in walk([mask])
+
+
+def _completes(piece: Value, covered: dict[tuple[Value, int], np.ndarray]) -> bool:
+    """Notes a piece of an axis of fixed size, and says if those noted now make up all of it."""
+    whole, axis = piece.args[0], piece["axis"]
+    if not isinstance(size := whole.shape[axis], int) or size > UNKNOWN_SIZE:
+        return False
+    marks = covered.setdefault((whole, axis), np.zeros(size, bool))
+    if piece.op == "slice":
+        bounds = piece["start"], piece["stop"], piece["step"]
+        if all(isinstance(bound, int | None) for bound in bounds):
+            marks[slice(*bounds)] = True
+    elif isinstance(index := uniform(piece.args[1]), int):
+        marks[index : index + 1 or None] = True
+    return bool(marks.all())
 
 
 def _least_factor(constant: Value) -> float:

@@ -57,6 +57,14 @@ EXACT = {
     "a column of ids": (lambda r: tf.one_hot(r[..., 0], 9), np.stack([IDS, HASHES], 2)),
     "shifted ids": (lambda i: [embed(i[:, :-1]), tf.equal(i, 3)], IDS),
     "ids and their mask": (lambda i: [embed(tf.cast(i, tf.int32)), tf.not_equal(i, 0)], IDS),
+    "masked ids": (lambda i, x: tf.one_hot(i * whole(x[..., 0] > 0), 9), IDS, X),
+    "forced ids": (lambda i, x: tf.one_hot(tf.where(x[..., 0] > 0, i, tf.argmax(x, 2)), 9), IDS, X),
+    "segments": (lambda starts: tf.one_hot(tf.cumsum(starts, 1), 9), IDS % 2),
+    "lengths of a mask": (
+        lambda m, x: masked(x, tf.reduce_sum(m, 1)) * single(m)[..., None],
+        IDS % 2,
+        X,
+    ),
     "a mean": (lambda x, n: tf.reduce_sum(masked(x, n), 1) / single(n)[:, None], X, LENGTHS),
     "the longest": (lambda x, n: [x[..., 0] * single(tf.sequence_mask(n)), single(n)], X, LENGTHS),
     "strided lengths": (lambda x, n: [masked(x, (n + 1) // 2), n * 160], X, LENGTHS),
@@ -77,6 +85,16 @@ def test_what_fits_in_32_bits_equals_tensorflow(name):
     assert_equal(actual, graph.expected())
 
 
+@pytest.mark.one_backend
+def test_an_input_is_ids_if_each_of_its_unrolled_steps_is():
+    def unrolled(count):
+        return lambda i: [tf.add_n(list(map(embed, tf.unstack(i, axis=1)[:count]))), tf.sign(i)]
+
+    Written(unrolled(5), IDS, dynamic=1).check()
+    with pytest.raises(ksl.GraphImportError, match="64 bits"):
+        Written(unrolled(4), IDS, dynamic=1).imported()
+
+
 REFUSED = {
     "gaps": (lambda t: tf.tanh(single(gaps(t))), SECONDS),
     "gaps and a shape": (lambda t: single(gaps(t)) / single(tf.shape(t)[1]), SECONDS),
@@ -92,6 +110,8 @@ REFUSED = {
     "scaled lengths": (lambda x, n: -single(tf.sequence_mask(n * 2**31, whole(5))), X, LENGTHS),
     "scaled classes": (lambda i: -tf.one_hot(i * 2**16 * 2**16, 9), IDS),
     "capped": (lambda h: embed(tf.minimum(h, 9)), HASHES),
+    "capped by a choice": (lambda h: embed(tf.where(h > 9, whole(9), h)), HASHES),
+    "capped by a mask": (lambda h: embed(h * whole(h < 9)), HASHES),
     "a large number": (lambda h: tf.math.log(single(h)), HASHES),
     "small gaps": (lambda t: embed(gaps(t)), IDS.cumsum(1) + 2**40),
     "beside ids": (lambda r: embed(r[:, 0]) * single(r[:, 1:]), np.int64([[1, 2**40]])[..., None]),

@@ -12,7 +12,7 @@ import numpy as np
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.graph.ledger import Give, Ledger, Normalise
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, const_node
-from keras_seqlayers.convert.graph.shapes import infer_shapes
+from keras_seqlayers.convert.graph.shapes import infer_shapes, recorded_shape
 from keras_seqlayers.convert.graph.tensors import numpy_dtype
 from keras_seqlayers.convert.graph.tracing import FUSED_NORM_OPS, Constants
 from keras_seqlayers.convert.prepare.averages import (
@@ -49,10 +49,7 @@ def use_moving_statistics(
         else:
             others.append(average)
     chosen = {ref: found for ref in kept if (found := _updated(ref, kept[ref], history))}
-    for ref, variable in chosen.items():
-        # It may be a layer normalisation that is only watched, or have its batch on another axis.
-        if moments.keeps_rows(ref):
-            raise _refusal(ref.node, f"{variable.name!r} averages it, though it keeps axis 0")
+    _refuse_per_row(moments, chosen)
     replaced = {subject for ref in chosen for subject in moments.subjects(ref)}
     _substitute(graph, chosen, history, ledger)
 
@@ -175,6 +172,18 @@ def _layout(shape: tuple[int | None, ...] | None, count: int) -> list[int] | Non
     if np.prod(sizes) != count and len(sizes) > 1:  # one average serves all virtual batches
         sizes[1] = 1
     return sizes if np.prod(sizes) == count else None
+
+
+def _refuse_per_row(moments: Moments, chosen: dict[Ref, Node]) -> None:
+    """Raises for what may be a layer normalisation that an average only watches."""
+    doubtful = list(filter(moments.keeps_rows, chosen))
+    inputs = [node for node in moments.needed.values() if node.op == "Placeholder"]
+    has_free_rows = all((node.attrs.get("shape") or [None])[0] is None for node in inputs)
+    for ref, shape in zip(doubtful, infer_shapes(moments.graph, doubtful), strict=True):
+        # If its shape holds for any number of rows, it has pooled them, on whatever axis they were.
+        shapes = shape, recorded_shape(moments.graph, ref)
+        if not has_free_rows or all(sizes is None or None in sizes for sizes in shapes):
+            raise _refusal(ref.node, f"{chosen[ref].name!r} averages it, though it keeps axis 0")
 
 
 def _refuse_unused(moments: Moments, averages: list[Average], history: _History) -> None:

@@ -160,6 +160,29 @@ def test_average_of_each_rows_own_statistics_does_not_replace_them(tmp_path, axe
         import_tf_graph(source, outputs=["y"])
 
 
+@pytest.mark.parametrize(
+    ("order", "axes"),
+    [((1, 0, 2), [1]), ((2, 0, 1), [1, 2]), ((0, 1, 2), [-3, -2])],
+    ids=["time-major, for each step", "channels first", "counted from the end"],
+)
+def test_average_over_rows_that_are_not_named_as_axis_0_is_used(tmp_path, order, axes):
+    with session() as opened:
+        x = v1.placeholder(tf.float32, (None, *X.shape[1:]), "x")
+        moved = tf.transpose(x, order)
+        own = tf.nn.moments(moved, axes, keepdims=True)
+        kept = [v1.Variable(tf.ones(statistic.shape), False) for statistic in own]
+        y, right = (
+            tf.transpose(
+                tf.nn.batch_normalization(moved, *pair, None, None, 0.1), np.argsort(order)
+            )
+            for pair in (own, kept)
+        )
+        opened.run(v1.global_variables_initializer())
+        opened.run(list(map(UPDATES["blend"], kept, own)), {x: X * 2 + 1})
+        source, expected = save_checkpoint(opened, tmp_path), opened.run(right, {x: X})
+    assert_close(import_tf_graph(source, outputs=[y.name]).predict_on_batch(X), expected)
+
+
 INDIRECT_UPDATES = {
     "summed towers": lambda v, own, other: v.assign(v * 0.5 + tf.add_n([own, other]) * 0.25),
     "stacked towers": lambda v, own, other: v.assign(

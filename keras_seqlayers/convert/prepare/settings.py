@@ -2,6 +2,7 @@
 
 Each is tried at 0 and at 1. A value is proved if it turns off some of what only training does, and
 turns none of that on. Flags come first, since a rate may mean something else once they are off.
+Those without a default come before the others, whose branches may merely contain a dropout.
 """
 
 from collections.abc import Callable, Iterator
@@ -81,8 +82,11 @@ def inference_values(
                 rivals = (g for g, s in zip(graphs[2:], signs[2:], strict=True) if s <= signs[own])
                 if not all(_computes_the_same(graphs[own], rival) for rival in rivals):
                     return None
+                is_optional = needed[ref.node].op == "Const" and len(graphs) > 2
+                if is_optional and not _is_only_a_flag(graphs, own, stored):
+                    return None
                 kinds = {kind for kind, _ in signs[other] - signs[own]}
-                kept = _statistics(graphs[own], graphs[other], stored) if "norm" in kinds else []
+                kept = _own_arrays(graphs[own], graphs[other], stored) if "norm" in kinds else []
                 is_untrained = all(any(np.all(each == n) for each in kept) for n in (0, 1))
                 # With nothing in its place, a normalisation may be a choice about the features.
                 is_proved = kept or kinds != {"norm"}
@@ -92,9 +96,10 @@ def inference_values(
     # One setting's value may uncover what another controls.
     while found := {ref: setting for ref in pending if (setting := proved(ref))}:
         flags = {ref: setting for ref, setting in found.items() if "float" not in graph.dtype(ref)}
-        settled |= flags or found
+        required = {ref: flags[ref] for ref in flags if needed[ref.node].op == "Placeholder"}
+        settled |= required or flags or found
         for ref in [ref for ref in found if ref not in settled]:
-            if _computes_the_same(trial(ref, 0), trial(ref, 1)):  # the flags made this rate moot
+            if _computes_the_same(trial(ref, 0), trial(ref, 1)):  # the flags made it moot
                 settled[ref] = found[ref]
         pending = [ref for ref in pending if ref not in settled]
     defaults = Constants(graph)
@@ -140,6 +145,14 @@ def _computes_the_same(first: Graph, second: Graph) -> bool:
         return {ref: None if value is None else value.tobytes() for ref, value in values.items()}
 
     return steps(first) == steps(second)
+
+
+def _is_only_a_flag(trials: list[Graph], off: int, stored: StoredVariables) -> bool:
+    """As against an integer that counts, as a step does, or that picks layers, as a task does."""
+    flag_values, others = trials[:2], trials[2:]
+    counts = not all(any(_computes_the_same(a, b) for a in flag_values) for b in others)
+    lost = _own_arrays(trials[1 - off], trials[off], stored)
+    return not counts and all(array.ndim < 2 for array in lost)
 
 
 def _signs_of_training(graph: Graph) -> Iterator[Sign]:
@@ -188,14 +201,12 @@ def _pools_rows(constants: Constants, node: Node) -> bool:
     return axes is not None and 0 in axes
 
 
-def _statistics(inference: Graph, training: Graph, stored: StoredVariables) -> list[np.ndarray]:
-    """The stored arrays that inference reads, and that training does not read or only updates."""
-    read = {node.name for node in training.upstream(training.outputs)}
-    read &= _live(Constants(training)).keys()
-    read -= {
-        training.origin(n.inputs[0], CARRIERS).node for n in training.nodes.values() if is_write(n)
-    }
-    nodes = (node for name, node in _live(Constants(inference)).items() if name not in read)
+def _own_arrays(trial: Graph, other: Graph, stored: StoredVariables) -> list[np.ndarray]:
+    """The stored arrays that a trial reads, and that the other does not read or only updates."""
+    read = {node.name for node in other.upstream(other.outputs)}
+    read &= _live(Constants(other)).keys()
+    read -= {other.origin(n.inputs[0], CARRIERS).node for n in other.nodes.values() if is_write(n)}
+    nodes = (node for name, node in _live(Constants(trial)).items() if name not in read)
     constants = (stored.as_const(node) if node.op in VARIABLE_OPS else node for node in nodes)
     arrays = (node.attrs["value"] for node in constants if node.op == "Const")
     return [array for array in arrays if np.ndim(array) and array.dtype.kind == "f"]

@@ -174,6 +174,38 @@ def test_an_integer_is_a_flag_only_if_it_has_one_mode_for_inference(has_third_mo
         assert_close(checked(graph_def, outputs=["y"]).predict_on_batch(X), X)
 
 
+def optional_layer(x, is_used, drop):
+    deeper = x + drop(x) @ normal(2, 2)
+    return tf.cond(is_used, lambda: deeper, lambda: x)
+
+
+def warmed_up(x, step, drop):
+    share = tf.cast(step, tf.float32) / 10
+    return drop(x, share) * (1 + share)
+
+
+@pytest.mark.parametrize(
+    ("default", "layer", "has_flag"),
+    [
+        (1, lambda x, depth, drop: optional_layer(x, depth > 0, drop), False),
+        (0, lambda x, task, drop: optional_layer(x, tf.equal(task, 0), drop), False),
+        (1, warmed_up, False),
+        (True, optional_layer, True),
+    ],
+    ids=["a depth", "a task", "a step", "an option beside the flag"],
+)
+def test_default_that_is_no_training_flag_is_kept(default, layer, has_flag):
+    def drop(x, rate=0.5):
+        return dropout(x, v1.placeholder(tf.bool, ())) if has_flag else tf.nn.dropout(x, rate)
+
+    with session() as opened:
+        x, option = features(), v1.placeholder_with_default(default, ())
+        tf.identity(layer(x, option, drop), "y")
+        graph_def = opened.graph_def
+        expected = opened.run(layer(x, option, lambda x, *_: x), {x: X})
+    assert_close(checked(graph_def, outputs=["y"]).predict_on_batch(X), expected)
+
+
 @pytest.mark.parametrize(
     ("moments", "default", "selects"),
     [

@@ -73,25 +73,25 @@ def inference_values(
 
     def proved(ref: Ref) -> Setting | None:
         try:
-            graphs = [trial(ref, n) for n in (0, 1, *_OTHER_MODES * ("int" in graph.dtype(ref)))]
+            graphs = [trial(ref, n) for n in (0, 1)]
+            signs = [set(_signs_of_training(tried)) for tried in graphs]
+            own, other = (0, 1) if signs[0] < signs[1] else (1, 0)
+            if not signs[own] < signs[other]:
+                return None
+            modes = [trial(ref, n) for n in _OTHER_MODES if "int" in graph.dtype(ref)]
         except GraphImportError:  # an output lies in one of the branches
             return None
-        signs = [set(_signs_of_training(tried)) for tried in graphs]
-        for own, other in (0, 1), (1, 0):
-            if signs[own] < signs[other]:
-                rivals = (g for g, s in zip(graphs[2:], signs[2:], strict=True) if s <= signs[own])
-                if not all(_computes_the_same(graphs[own], rival) for rival in rivals):
-                    return None
-                is_optional = needed[ref.node].op == "Const" and len(graphs) > 2
-                if is_optional and not _is_only_a_flag(graphs, own, stored):
-                    return None
-                kinds = {kind for kind, _ in signs[other] - signs[own]}
-                kept = _own_arrays(graphs[own], graphs[other], stored) if "norm" in kinds else []
-                is_untrained = all(any(np.all(each == n) for each in kept) for n in (0, 1))
-                # With nothing in its place, a normalisation may be a choice about the features.
-                is_proved = kept or kinds != {"norm"}
-                return Setting(filled(ref, own), is_untrained) if is_proved else None
-        return None
+        off, on = graphs[own], graphs[other]
+        rivals = (mode for mode in modes if set(_signs_of_training(mode)) <= signs[own])
+        if not all(_computes_the_same(off, rival) for rival in rivals):
+            return None
+        if modes and needed[ref.node].op == "Const" and not _is_only_a_flag(off, on, modes, stored):
+            return None
+        kinds = {kind for kind, _ in signs[other] - signs[own]}
+        kept = _own_arrays(off, on, stored) if "norm" in kinds else []
+        is_untrained = all(any(np.all(each == n) for each in kept) for n in (0, 1))
+        # With nothing in its place, a normalisation may be a choice about the features.
+        return Setting(filled(ref, own), is_untrained) if kept or kinds != {"norm"} else None
 
     # One setting's value may uncover what another controls.
     while found := {ref: setting for ref in pending if (setting := proved(ref))}:
@@ -147,12 +147,10 @@ def _computes_the_same(first: Graph, second: Graph) -> bool:
     return steps(first) == steps(second)
 
 
-def _is_only_a_flag(trials: list[Graph], off: int, stored: StoredVariables) -> bool:
+def _is_only_a_flag(off: Graph, on: Graph, modes: list[Graph], stored: StoredVariables) -> bool:
     """As against an integer that counts, as a step does, or that picks layers, as a task does."""
-    flag_values, others = trials[:2], trials[2:]
-    counts = not all(any(_computes_the_same(a, b) for a in flag_values) for b in others)
-    lost = _own_arrays(trials[1 - off], trials[off], stored)
-    return not counts and all(array.ndim < 2 for array in lost)
+    is_binary = all(_computes_the_same(off, mode) or _computes_the_same(on, mode) for mode in modes)
+    return is_binary and all(array.ndim < 2 for array in _own_arrays(on, off, stored))
 
 
 def _signs_of_training(graph: Graph) -> Iterator[Sign]:

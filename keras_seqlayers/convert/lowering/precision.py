@@ -64,18 +64,20 @@ class Precision:
         self.cuts: set[Value] = set()
         self.lost: list[Value] = []
         self._order, self._outputs, self._cuttable = walk(outputs), outputs, cuttable
-        self._long = [value for value in self._order if value.dtype in ("int64", "float64")]
-        if self._long:
+        self._has_64_bits = any(value.dtype in ("int64", "float64") for value in self._order)
+        if self._has_64_bits:
             self._study_uses()
             self._sweep_until_loops_settle()
 
     def changes(self) -> list[Change]:
         """Where a graph with no faults still departs from the file."""
-        tests = {_PRESUMED: self._is_presumed, _ROUNDED: self._is_rounded}
+        tests = (
+            {_PRESUMED: self._is_presumed, _ROUNDED: self._is_rounded} if self._has_64_bits else {}
+        )
         return [
             Change("precision", description, names)
             for description, test in tests.items()
-            if (names := tuple(dict.fromkeys(value.name for value in filter(test, self._long))))
+            if (names := tuple(dict.fromkeys(value.name for value in filter(test, self._order))))
         ]
 
     def _study_uses(self) -> None:
@@ -237,6 +239,8 @@ class Precision:
         return not (is_exact or is_bounded or self._limits[value].is_enforced)
 
     def _is_rounded(self, value: Value) -> bool:
+        if value.dtype == "bool":  # a comparison
+            return any(self._kinds[arg] is not _Float64.PLAIN for arg in value.args)
         computes = bool(value.args) and not copied(value) and value.op not in ("cast", "item")
         on_data = computes and math.isinf(self._intervals[value].magnitude)
         return value.dtype == "float64" and on_data

@@ -219,6 +219,12 @@ def test_a_network_in_float64_runs_in_single_precision_and_says_so():
 
 
 @pytest.mark.one_backend
+def test_a_comparison_in_float64_is_listed():
+    model = Written(lambda x: tf.greater(tf.cast(x, tf.float64), 0.1, "above"), X).check()
+    assert [(c.kind, c.nodes) for c in model.import_report.changes] == [("precision", ("above",))]
+
+
+@pytest.mark.one_backend
 def test_a_network_in_float64_is_refused_its_differences():
     with pytest.raises(ksl.GraphImportError, match=r"'sub' \(Sub\).*inputs=\['sub:0'\]"):
         Written(lambda x: dense64(x - 1.7e9), X.astype("float64")).imported()

@@ -71,9 +71,9 @@ class Precision:
 
     def changes(self) -> list[Change]:
         """Where a graph with no faults still departs from the file."""
-        tests = (
-            {_PRESUMED: self._is_presumed, _ROUNDED: self._is_rounded} if self._has_64_bits else {}
-        )
+        if not self._has_64_bits:
+            return []
+        tests = {_PRESUMED: self._is_presumed, _ROUNDED: self._is_rounded}
         return [
             Change("precision", description, names)
             for description, test in tests.items()
@@ -211,9 +211,8 @@ class Precision:
     def _needs_int64(self, value: Value) -> bool:
         if self._is_wide(value) and (value in self._outputs or _floors_floats(value)):
             return True
-        keeps_low_bits = uses.truncates(value) or (
-            value.op in _MODULAR and value in self._truncated
-        )
+        is_modular = value.op in _MODULAR and value in self._truncated
+        keeps_low_bits = is_modular or uses.truncates(value)
         return any(
             arg.op == "constant" or not (keeps_low_bits or arg in copied(value))
             for arg in filter(self._is_wide, value.args)

@@ -140,8 +140,9 @@ def test_averages_that_only_watch_a_layer_normalisation_or_a_gradient_change_not
         average = tf.train.ExponentialMovingAverage(0.5).apply(watched)
         opened.run(v1.global_variables_initializer())
         opened.run(average, {x: X})
-        model = import_tf_graph(save_checkpoint(opened, tmp_path), outputs=["y"])
-        assert_close(model.predict_on_batch(X), opened.run(y, {x: X}))
+        source, expected = save_checkpoint(opened, tmp_path), opened.run(y, {x: X})
+    model = import_tf_graph(source, outputs=["y"])
+    assert_close(model.predict_on_batch(X), expected)
     assert model.import_report.changes == ()
 
 

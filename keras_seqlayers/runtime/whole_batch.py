@@ -74,7 +74,7 @@ class WholeBatchModel(ImportedModel):
         # The layers check this too, but a TensorFlow graph that has run once cannot say why.
         size = self.inputs[0].shape[0]
         shapes = [tuple(array.shape) for array in tree.flatten(x) if hasattr(array, "shape")]
-        if _fixes_rows(self) and shapes and all(shape[:1] != (size,) for shape in shapes):
+        if size and shapes and all(shape[:1] != (size,) for shape in shapes) and _fixes_rows(self):
             refuse_rows(size, f"arrays of shapes {shapes}")
         return super().predict_on_batch(x)
 

@@ -36,11 +36,12 @@ imported = ksl.import_tf_graph(
 )
 imported.get_layer("embedding_table").trainable = False
 features = imported.get_layer("head").input
-model = keras.Model(imported.inputs, keras.layers.Dense(1, "sigmoid", name="carries")(features))
+model = ksl.Model(imported.inputs, keras.layers.Dense(1, "sigmoid", name="carries")(features))
 
-x, y, real = problems(2048, 12)
+# The features carry the mask of the lengths, so the loss counts real columns only.
+x, y, _ = problems(2048, 12)
 model.compile(keras.optimizers.Adam(0.02), "binary_crossentropy")
-model.fit(x, y, sample_weight=real.astype("float32"), batch_size=64, epochs=3, verbose=2)
+model.fit(x, y, batch_size=64, epochs=3, verbose=2)
 
 x, y, real = problems(200, 30)
 predicted = model.predict_on_batch(x)

@@ -33,7 +33,7 @@ def utterances(count):
 
 
 # The output carries the mask of the lengths, so the decoder and the loss see real frames only.
-reader = keras.Model(network.inputs, ksl.CTCDecode(BLANK)(network.output))
+reader = ksl.Model(network.inputs, ksl.CTCDecode(BLANK)(network.output))
 tests, truths = utterances(100)
 
 

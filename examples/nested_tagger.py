@@ -1,4 +1,4 @@
-"""Tag words from their characters and their neighbours, with padding at both levels.
+"""Tag words from their characters and their neighbours, with uneven lengths at both levels.
 
 The language is made up here. A word's ending gives its tag, except for "-s", which marks a noun
 after a determiner or an adjective and a verb after a noun. Stems are random, so the test words are
@@ -36,27 +36,20 @@ def make_sentence():
     return [(make_word(tag), tag) for tag in tags]
 
 
-def encode(sentences, words=10, characters=8):
-    """Character ids (sentence, word, character) with 0 as padding, and tags (sentence, word)."""
-    ids = np.zeros((len(sentences), words, characters), "int32")
-    tags = np.zeros(ids.shape[:2], "int32")
-    for row, sentence in enumerate(sentences):
-        for position, (word, tag) in enumerate(sentence):
-            ids[row, position, : len(word)] = [ord(letter) - ord("a") + 1 for letter in word]
-            tags[row, position] = TAGS.index(tag)
-    return ids, tags
+def encode(sentences):
+    """For each sentence, a list of character ids for each word, and a list of tags."""
+    ids = [[[ord(letter) - ord("a") for letter in word] for word, _ in each] for each in sentences]
+    return ids, [[TAGS.index(tag) for _, tag in each] for each in sentences]
 
 
 keras.utils.set_random_seed(0)
-model = keras.Sequential(
+model = ksl.Sequential(
     [
-        keras.Input((None, None), dtype="int32"),
-        # The mask is (sentence, word, character)...
-        ksl.TimeDistributedFF(keras.layers.Embedding(27, 16, mask_zero=True)),
-        # ...and from here on (sentence, word): a word is real if any of its characters is.
-        ksl.TimeDistributedFF(ksl.LastTimeStep(ksl.BlockLSTM(24))),
+        keras.Input((None, None), dtype="int32"),  # words, and the characters of each
+        keras.layers.Embedding(26, 16),
+        ksl.TimeDistributedFF(ksl.BlockLSTM(24, return_sequences=False)),
         ksl.Bidirectional(ksl.BlockLSTM(16)),
-        ksl.TimeDistributedFF(keras.layers.Dense(len(TAGS), activation="softmax")),
+        keras.layers.Dense(len(TAGS), activation="softmax"),
     ]
 )
 model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy", metrics=["accuracy"])
@@ -67,10 +60,9 @@ _, accuracy = model.evaluate(*encode(test), verbose=0)
 print(f"{accuracy:.1%} of the words in {len(test)} new sentences are tagged correctly")
 
 words = [word for word, _ in test[0]]
-tight = model.predict_on_batch(encode(test[:1], len(words), max(map(len, words)))[0])[0]
-loose = model.predict_on_batch(encode(test[:1], 30, 20)[0])[0, : len(words)]
-print(*(f"{word}/{TAGS[tag]}" for word, tag in zip(words, tight.argmax(-1), strict=True)))
-difference = np.abs(tight - loose).max()
-print(f"Padding it to 30 words of 20 characters changes the probabilities by {difference:.0e}")
+alone, in_batch = (model.predict(encode(part)[0], verbose=0)[0] for part in (test[:1], test))
+print(*(f"{word}/{TAGS[tag]}" for word, tag in zip(words, alone.argmax(-1), strict=True)))
+difference = np.abs(alone - in_batch).max()
+print(f"In a batch with other sentences, its probabilities change by {difference:.0e}")
 if accuracy < 0.98 or not difference < 1e-5:
     raise SystemExit("The tagger did not learn its task, or padding changed its result.")

@@ -20,7 +20,7 @@ from PIL import Image, ImageDraw, ImageFont
 import keras_seqlayers as ksl
 
 FONTS = ["DejaVuSans", "DejaVuSans-Oblique", "DejaVuSansMono", "DejaVuSerif", "STIXGeneralBol"]
-HEIGHT, WIDTH, MOST_DIGITS = 16, 96, 6  # all batches have one shape, so JAX compiles once
+HEIGHT, MOST_DIGITS = 16, 6
 LINES, BATCH = 12_800, 32
 BLANK = 10  # so that a digit is its own class
 rng = np.random.default_rng(0)
@@ -40,21 +40,22 @@ STYLES = list(itertools.starmap(draw_digits, itertools.product(FONTS, range(12, 
 
 
 def draw_lines(count):
-    """Images that are padded with NaN, and their digits, padded with -1."""
-    images = np.full((count, HEIGHT, WIDTH, 1), np.nan, "float32")
-    labels = np.full((count, MOST_DIGITS), -1, "int32")
-    for image, label in zip(images, labels, strict=True):
+    """A list of images, each of its own width, and a list of their digits."""
+    images, labels = [], []
+    for _ in range(count):
         glyphs = STYLES[rng.integers(len(STYLES))]
         digits = rng.integers(10, size=rng.integers(1, MOST_DIGITS + 1))
         line = np.hstack([np.pad(glyphs[d], [(0, 0), rng.integers(0, 4, 2)]) for d in digits])
         line = np.roll(line, rng.integers(-1, 2), axis=0) + rng.normal(0, 0.1, line.shape)
-        image[:, : line.shape[1], 0], label[: len(digits)] = line, digits
+        images.append(line[..., None])
+        labels.append(digits)
     return images, labels
 
 
 def make_model():
-    columns = keras.Sequential(
+    return ksl.Sequential(
         [
+            keras.Input((HEIGHT, None, 1)),
             layers.Conv2D(16, 3, strides=2, padding="same"),
             layers.BatchNormalization(momentum=0.9),
             layers.ReLU(),
@@ -63,12 +64,6 @@ def make_model():
             layers.ReLU(),
             layers.Permute((2, 1, 3)),
             layers.Reshape((-1, HEIGHT // 4 * 32)),  # one frame for every four columns
-        ]
-    )
-    return keras.Sequential(
-        [
-            keras.Input((HEIGHT, None, 1)),
-            ksl.MaskZero(columns, mask_value=np.nan, time_axis=2),
             ksl.Bidirectional(ksl.BlockLSTM(32)),
             layers.Dense(BLANK + 1),
         ]
@@ -84,7 +79,7 @@ def plot(images, guesses, truths):
     panels = figure.subplots(4, 3).flat
     for axes, image, guess, truth in zip(panels, images, guesses, truths, strict=False):
         axes.imshow(image[..., 0], "gray_r", vmin=-0.2, vmax=1)
-        axes.set(xticks=[], yticks=[], facecolor="aliceblue")  # which shows at the padding
+        axes.set(xticks=[], yticks=[])
         is_right = guess == truth
         axes.set_title(guess if is_right else f"{guess}, for {truth}", c="k" if is_right else "r")
     figure.savefig("ocr.png")
@@ -96,15 +91,16 @@ rate = keras.optimizers.schedules.CosineDecay(0.01, LINES // BATCH)
 model.compile(keras.optimizers.Adam(rate, global_clipnorm=5), ksl.losses.CTC(BLANK))
 model.fit(*draw_lines(LINES), batch_size=BATCH, verbose=0)
 
-reader = keras.Model(model.inputs[0], ksl.CTCDecode(BLANK)(model.outputs[0]))
+reader = ksl.Model(model.inputs[0], ksl.CTCDecode(BLANK)(model.outputs[0]))
 images, labels = draw_lines(500)
-guesses, truths = ([text(row) for row in ids] for ids in (reader.predict_on_batch(images), labels))
+guesses, truths = (
+    [text(row) for row in ids] for ids in (reader.predict(images, verbose=0), labels)
+)
 accuracy = np.mean(np.equal(guesses, truths))
 print(f"{accuracy:.1%} of {len(images)} new lines are read without a mistake")
 
-width = np.isfinite(images[0, 0]).sum()
-alone = text(reader.predict_on_batch(images[:1, :, :width])[0])
-print(f"The first reads {guesses[0]} in its batch, and {alone} at its own width of {width}")
+alone = text(reader.predict_on_batch(images[0][None])[0])
+print(f"The first reads {guesses[0]} in its batch, and {alone} by itself")
 
 plot(images, guesses, truths)
 print("Wrote ocr.png")

@@ -13,9 +13,13 @@ from keras_seqlayers.layers.last_time_step import LastTimeStep
 from keras_seqlayers.layers.mask_zero import MaskZero
 from keras_seqlayers.layers.time_distributed import TimeDistributedFF
 from keras_seqlayers.lstm import use_accelerators
+from keras_seqlayers.models import saved_names  # noqa: F401
+from keras_seqlayers.models.check import check_padding
+from keras_seqlayers.models.conversion import from_keras
+from keras_seqlayers.models.model import Model
+from keras_seqlayers.models.sequential import Sequential
 from keras_seqlayers.padding.errors import PaddingError
-from keras_seqlayers.padding.models.check import check_padding
-from keras_seqlayers.padding.models.conversion import from_keras
+from keras_seqlayers.padding.real_steps import mask_of
 
 __all__ = [
     "Bidirectional",
@@ -25,13 +29,16 @@ __all__ = [
     "GraphImportError",
     "LastTimeStep",
     "MaskZero",
+    "Model",
     "PaddingError",
+    "Sequential",
     "TimeDistributedFF",
     "check_padding",
     "exporting",
     "from_keras",
     "import_tf_graph",
     "losses",
+    "mask_of",
     "metrics",
     "use_accelerators",
     "verify_import",

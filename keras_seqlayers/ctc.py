@@ -10,9 +10,9 @@ from typing import Any
 
 from keras import ops
 
+from keras_seqlayers.packing import real_first, take_steps
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.formats import mask_format, reformat, reformat_shape
-from keras_seqlayers.padding.run import real_first, take_steps
 from keras_seqlayers.types import Shape, Tensor
 
 

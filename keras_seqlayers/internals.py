@@ -4,13 +4,23 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import keras
+from keras.src import backend
+from keras.src.backend.common import global_state
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.layers.rnn import dropout_rnn_cell
+from keras.src.losses.loss import scale_loss_for_distribution, unscale_loss_for_distribution
+from keras.src.models.functional import Functional
+from keras.src.trainers import compile_utils
+from keras.src.trainers.data_adapters import data_adapter_utils
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
+
+__all__ = ["Functional", "scale_loss_for_distribution", "unscale_loss_for_distribution"]
 
 # Up to 3.15, a model's `training` overrides the one that a layer was given in the graph.
 OUTER_TRAINING_WINS = keras.version().split(".")[:2] == ["3", "15"]
@@ -48,20 +58,34 @@ def source_of(tensor: keras.KerasTensor) -> Any:
     return tensor._keras_history[0]
 
 
+def keras_sequential(layer: Any) -> keras.Sequential | None:
+    """The model itself if it is Keras's `Sequential`, or the one that ours holds."""
+    return layer if isinstance(layer, keras.Sequential) else getattr(layer, "_sequential", None)
+
+
 def graph_of(layer: Any) -> Any:
     """The Functional model that a model runs, or None if it runs code of its own."""
-    is_graph = isinstance(layer, keras.Model) and isinstance(
-        layer, keras.Sequential | keras.Function
-    )
+    stack = keras_sequential(layer)
+    is_graph = stack is not None or isinstance(layer, Functional)
     if not is_graph or not type(layer).call.__module__.startswith(("keras.", "keras_seqlayers.")):
         return None
-    return layer._functional if isinstance(layer, keras.Sequential) else layer
+    return layer if stack is None else stack._functional
 
 
 def _callers() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         yield frame
+
+
+def _local(frame: FrameType, name: str) -> Any:
+    if name not in frame.f_locals:
+        raise RuntimeError(
+            f"keras-seqlayers cannot check this call, since `{frame.f_code.co_name}` of Keras "
+            f"{keras.version()} has no variable {name!r}. Use `keras_seqlayers.Model` or "
+            "`keras_seqlayers.Sequential` in place of Keras's class."
+        )
+    return frame.f_locals[name]
 
 
 class GraphRun(NamedTuple):
@@ -81,7 +105,7 @@ def running_graphs() -> list[GraphRun]:
     runs = []
     for frame in _callers():
         if frame.f_code is keras.Function._run_through_graph.__code__:
-            graph, node, values = (frame.f_locals[key] for key in ("self", "node", "tensor_dict"))
+            graph, node, values = (_local(frame, key) for key in ("self", "node", "tensor_dict"))
             first = next(iter(node.arguments.args), None)
             runs.append(GraphRun(graph, node.operation, id(first), values))
     return runs
@@ -94,7 +118,7 @@ def scoring_model() -> tuple[Any, Any]:
             keras.Model.compute_loss.__code__,
             keras.Model.compute_metrics.__code__,
         ):
-            return frame.f_locals["self"], frame.f_locals["y_pred"]
+            return _local(frame, "self"), _local(frame, "y_pred")
     return None, None
 
 
@@ -114,7 +138,7 @@ def jax_training_step() -> TrainingStep | None:
     """The step that is updating its metrics now, if it is Keras's own for JAX."""
     for frame in _callers() if keras.backend.backend() == "jax" else ():
         if frame.f_code is keras.Model.train_step.__code__ and "y_pred" in frame.f_locals:
-            model, state, x, outputs = (frame.f_locals[k] for k in ("self", "state", "x", "y_pred"))
+            model, state, x, outputs = (_local(frame, k) for k in ("self", "state", "x", "y_pred"))
             mode = {"training": True} if model._call_has_training_arg else {}
             forward = functools.partial(model.stateless_call, *state[:2], x, **mode)
             return TrainingStep(outputs, forward)
@@ -135,10 +159,10 @@ def running_prediction(in_step: bool = False) -> Prediction | None:
     for frame in _callers():
         is_wanted = is_wanted or "predict_step" in frame.f_code.co_name
         if is_wanted and frame.f_code is _PREDICT_ON_BATCH:
-            return Prediction(frame.f_locals["self"])
+            return Prediction(_local(frame, "self"))
         if is_wanted and frame.f_code is _PREDICT:
             # `x` cannot tell arrays from a dataset: JAX's `predict` may rebind it to a batch.
-            model, data = frame.f_locals["self"], frame.f_locals["epoch_iterator"].data_adapter
+            model, data = _local(frame, "self"), _local(frame, "epoch_iterator").data_adapter
             if not isinstance(data, ArrayDataAdapter):
                 return Prediction(model)
             rows = (data.num_batches - 1) * data.batch_size
@@ -156,7 +180,7 @@ def prepare_to_raise() -> None:
             break
     else:
         return
-    model = frame.f_locals["self"]
+    model = _local(frame, "self")
     if in_step:  # TensorFlow lets only a function's first trace make the optimiser's variables
         model.train_function = model.test_function = None
     if "state" in frame.f_locals and not model._jax_state_synced:
@@ -164,10 +188,163 @@ def prepare_to_raise() -> None:
         variables = [*model.trainable_variables, *model.non_trainable_variables]
         variables += model.optimizer.variables if frame.f_code is _FIT else []
         variables += model.metrics_variables if frame.f_code is not _PREDICT else []
-        values = keras.tree.flatten(frame.f_locals["state"])
+        values = keras.tree.flatten(_local(frame, "state"))
         for variable, value in zip(variables, values, strict=True):
             variable._value = value  # `assign` would only tell the trace
         model._jax_state_synced = True
+
+
+def set_untracked(layer: Any, /, **attributes: Any) -> None:
+    """Sets attributes that neither Keras nor the backend is to track or to check."""
+    vars(layer).update(attributes)
+
+
+def can_assign() -> bool:
+    """Whether variables may be assigned now. Under JAX's transforms that takes Keras's scope."""
+    return keras.backend.backend() != "jax" or in_stateless_scope()
+
+
+def training_in_context() -> bool | None:
+    """The mode that Keras hands to every layer within the running call."""
+    context = global_state.get_global_attribute("current_call_ctx")
+    return None if context is None else context.get_value("training")
+
+
+def dry_run(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The symbolic results of a function, which is traced on the arguments' shapes and not run."""
+
+    def symbolic(x: Any) -> Any:
+        return (
+            x if x is None else keras.KerasTensor(x.shape, keras.backend.standardize_dtype(x.dtype))
+        )
+
+    return backend.compute_output_spec(function, *keras.tree.map_structure(symbolic, arguments))
+
+
+def set_logits(probabilities: Any, logits: Any) -> None:
+    """TensorFlow's cross-entropies use these, which cannot underflow, if they are there."""
+    probabilities._keras_logits = logits
+
+
+class Epochs(PyDatasetAdapter):
+    """Batches for `fit` or `evaluate` that are drawn anew for each pass, and vary in shape.
+
+    Args:
+        draw: Gives the batches of a pass, from the number of the epoch that starts it.
+        examples: Two batches that differ in every size that varies. TensorFlow would otherwise fix
+            each size that the first two batches happen to share.
+    """
+
+    def __init__(self, draw: Callable[[int], Iterator[Any]], count: int, examples: list[Any]):
+        super().__init__(keras.utils.PyDataset())
+        self._draw, self._count, self._epochs = draw, count, 0
+        if keras.backend.backend() == "tensorflow":
+            self._output_signature = data_adapter_utils.get_tensor_spec(examples)
+        self.py_dataset = SimpleNamespace(num_batches=count)
+
+    def _get_iterator(self) -> Iterator[Any]:
+        yield from self._draw(self._epochs)
+
+    def on_epoch_begin(self) -> None:
+        self._epochs += 1
+
+    def on_epoch_end(self) -> None:
+        pass
+
+    @property
+    def num_batches(self) -> int:
+        return self._count
+
+
+class CompileLoss(compile_utils.CompileLoss):
+    """Keras's matching of losses with outputs, with a say in how each loss is called."""
+
+    def wrap(self, loss: keras.Loss, weight: float, name: str) -> tuple[Any, keras.Metric]:
+        """What to call in place of a loss, and what to report as `name` if there are several."""
+        raise NotImplementedError
+
+    def build(self, y_true: Any, y_pred: Any) -> None:
+        super().build(y_true, y_pred)
+        for index, entry in enumerate(self._flat_losses):
+            weight = 1.0 if entry.loss_weights is None else entry.loss_weights
+            wrapped, metric = self.wrap(entry.loss, weight, f"{entry.name}_loss")
+            self._flat_losses[index] = entry._replace(loss=wrapped)
+            if self._metrics:
+                self._metrics[index] = metric
+
+    def _call_loss(self, loss: Any, y_true: Any, y_pred: Any, weights: Any, name: str) -> Any:
+        return loss(y_true, y_pred, weights)  # Keras would raise a plain ValueError for ours
+
+
+class CompileMetrics(compile_utils.CompileMetrics):
+    """Keras's matching of metrics with outputs, with a say in how each metric is updated."""
+
+    def update(self, metric: keras.Metric, y_true: Any, y_pred: Any, sample_weight: Any) -> None:
+        raise NotImplementedError
+
+    def build(self, y_true: Any, y_pred: Any) -> None:
+        super().build(y_true, y_pred)
+        for group in filter(None, self._flat_metrics + self._flat_weighted_metrics):
+            group.update_state = functools.partial(self._update_all, group.metrics)
+
+    def _update_all(self, metrics: Any, y_true: Any, y_pred: Any, weights: Any = None) -> None:
+        for metric in metrics:
+            self.update(metric, y_true, y_pred, weights)
+
+
+def replace_scoring(
+    model: Any, tracker: keras.Metric, make_loss: Callable[..., Any], metrics_class: type
+) -> None:
+    """Puts ours in place of the loss, its tracker and the metrics that `compile` has just made."""
+    names = getattr(model, "output_names", None)
+    parts: dict[str, Any] = {"_loss_tracker": tracker}
+    if (loss := model._compile_loss) is not None:
+        parts["_compile_loss"] = make_loss(
+            loss._user_loss, loss._user_loss_weights, output_names=names
+        )
+    if (metrics := model._compile_metrics) is not None:
+        parts["_compile_metrics"] = metrics_class(
+            metrics._user_metrics, metrics._user_weighted_metrics, output_names=names
+        )
+    set_untracked(model, **parts)
+
+
+class Hooks:
+    """The private methods of `keras.Model` that ours overrides, each handed to a plain one."""
+
+    def _symbolic_build(self: Any, iterator: Any = None, data_batch: Any = None) -> None:
+        """Keras builds the model, the loss and the metrics apart, so that the masks are lost."""
+        parts = self._compile_loss, self._compile_metrics, self.optimizer
+        if all(part.built for part in (*self._flatten_layers(), *filter(None, parts))):
+            return
+        if data_batch is None:
+            data = next(iter(iterator))[2]
+            data_batch = data[0] if isinstance(data, list | tuple) else next(data)
+        self._rehearse(data_batch)
+        if self.optimizer is not None and not self.optimizer.built:
+            self.optimizer.build(self.trainable_variables)
+        self._post_build()
+
+    def _run_through_graph(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs = super()._run_through_graph(inputs, *args, **kwargs)  # type: ignore[misc]
+        # Only `clone_model` passes both, and it hands the constructor nothing but the tensors.
+        if kwargs.keys() == {"operation_fn", "call_fn"} and self.built:
+            keras.tree.flatten(outputs)[0]._cloned_from = self
+        return outputs
+
+
+def cloned_from(outputs: Any) -> Any:
+    """The model whose clone is being made from these outputs, or None."""
+    first = next(iter(keras.tree.flatten(outputs)), None)
+    return vars(first).pop("_cloned_from", None) if isinstance(first, keras.KerasTensor) else None
+
+
+def score(model: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> None:
+    """Calls the model's hooks for whichever of a loss and metrics it was compiled with."""
+    if model._compile_loss is not None:
+        model._compute_loss(x, y, y_pred, sample_weight, training=False)
+    if model._compile_metrics is not None:
+        model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
 
 def copy_direction(source: keras.Metric, target: keras.Metric) -> None:

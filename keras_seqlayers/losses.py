@@ -7,10 +7,12 @@ import numpy as np
 from keras import ops
 
 from keras_seqlayers import ctc, internals
-from keras_seqlayers.padding import masks
+from keras_seqlayers.padding import masks, real_steps
 from keras_seqlayers.padding.formats import check_data_format
 from keras_seqlayers.padding.model_outputs import refuse_padding
 from keras_seqlayers.saved_format import register
+from keras_seqlayers.scoring.batch import as_tensor
+from keras_seqlayers.scoring.figures import reduced
 from keras_seqlayers.types import Tensor
 
 __all__ = ["CTC"]
@@ -61,32 +63,42 @@ class CTC(keras.Loss):
         self.data_format = check_data_format(data_format)
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        losses = self.row_losses(y_true, y_pred, sample_weight)
+        weights = as_tensor(sample_weight)
+        if self.reduction in ("none", None):
+            return (
+                losses
+                if weights is None
+                else losses * ops.cast(ops.reshape(weights, (-1,)), losses.dtype)
+            )
+        result = reduced(losses, weights, None, self.reduction)
+        if self.reduction == "sum":
+            return result.total
+        return internals.scale_loss_for_distribution(result.value)
+
+    def row_losses(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        """Each row's loss, with a mask of the rows that count. The weights are only checked."""
         if hasattr(y_true, "dense_shape") or hasattr(y_true, "row_splits"):
             raise ValueError(
                 "`y_true` must be dense. Pad it with -1, by `tf.sparse.to_dense(labels, -1)` or "
                 f"`labels.to_tensor(-1)`. Received: a {type(y_true).__name__}"
             )
         y_true, y_pred = (y if hasattr(y, "shape") else np.asarray(y) for y in (y_true, y_pred))
-        mask = masks.any_mask_of(y_pred)
+        mask = real_steps.mask_of(y_pred)
         self._check(y_true, y_pred, mask, sample_weight)
         refuse_padding(self.name, y_pred, mask)
-        if sample_weight is not None:  # Keras 3.15 on Torch multiplies it by the mask in place
-            sample_weight = ops.copy(ops.convert_to_tensor(sample_weight))
-        # As a tuple, or Keras would multiply the rows' losses by the mask of the steps.
-        parts: tuple[Tensor, ...] = ctc.batch_first(y_pred, mask, self.data_format)
+        scores, real = ctc.batch_first(y_pred, mask, self.data_format)
+        parts = [scores]
         # Unlike a probability, a logit cannot underflow and so lose its gradient.
-        if (
-            self.data_format == "channels_last"
-            and (logits := internals.logits_of(y_pred)) is not None
-        ):
-            parts += (ops.copy(logits),)
-        return super().__call__(y_true, parts, sample_weight)
-
-    def call(self, y_true: Tensor, y_pred: tuple[Tensor, ...]) -> Tensor:
-        real = ops.cast(y_pred[1], "bool")
-        logits = self._logits(real, *(masks.fill(x, real[..., None]) for x in y_pred[::2]))
-        losses, counts = ctc.row_losses(ops.cast(y_true, "int32"), logits, real, self.blank_index)
-        return masks.attach_mask(losses, counts)
+        noted = real_steps.noted(y_pred)
+        logits = internals.logits_of(y_pred) if noted is None else noted.logits
+        if self.data_format == "channels_last" and logits is not None:
+            parts.append(logits)
+        logits = self._logits(
+            real, *(masks.fill(ops.cast(x, self.dtype), real[..., None]) for x in parts)
+        )
+        labels = ops.cast(ops.convert_to_tensor(y_true), "int32")
+        return masks.attach_mask(*ctc.row_losses(labels, logits, real, self.blank_index))
 
     def _logits(self, real: Tensor, scores: Tensor, logarithms: Tensor = None) -> Tensor:
         if self.from_logits:

@@ -7,10 +7,13 @@ import keras
 from keras import ops, tree
 
 from keras_seqlayers import internals
-from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.formats import check_data_format, mask_format, reformat
+from keras_seqlayers.padding import masks, real_steps
+from keras_seqlayers.padding.formats import check_data_format, mask_axes, mask_format
 from keras_seqlayers.padding.model_outputs import refuse_padding
+from keras_seqlayers.padding.real_steps import RealSteps
 from keras_seqlayers.saved_format import register
+from keras_seqlayers.scoring.batch import BY_STEP, Batch, as_tensor
+from keras_seqlayers.scoring.figures import update_metric
 from keras_seqlayers.types import Tensor
 
 __all__ = ["Masked"]
@@ -45,62 +48,33 @@ class Masked(keras.Metric):
         internals.copy_direction(metric, self)
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        y_pred = y_pred if ops.is_tensor(y_pred) else ops.convert_to_tensor(y_pred)
+        y_pred = as_tensor(y_pred)
         mask = _mask_on(y_pred)
         refuse_padding(self.name, y_pred, mask)
-        if mask is None and len(y_pred.shape) < 3:  # no sequence
-            self.metric.update_state(y_true, y_pred, sample_weight=sample_weight)
-            return
-        y_true, y_pred, real, weights = self._lined_up(y_true, y_pred, mask, sample_weight)
-        steps = ops.shape(y_pred)[:-1]
+        real = self._real_steps(y_pred, mask)
+        batch = Batch(as_tensor(y_true), y_pred, as_tensor(sample_weight), real)
+        update_metric(self.metric, BY_STEP, batch)
 
-        def as_rows(values: Tensor) -> Tensor:
-            if len(values.shape) > len(steps):
-                values = ops.broadcast_to(values, (*steps, ops.shape(values)[-1]))
-                return ops.reshape(values, (-1, ops.shape(values)[-1]))
-            values = masks.place(values, range(len(values.shape)), len(steps))
-            return ops.reshape(ops.broadcast_to(values, steps), (-1,))
-
-        y_true, y_pred, real, weights = map(as_rows, (y_true, y_pred, real, weights))
-        weights = masks.fill(weights, masks.place(real, [0], len(weights.shape)))
-        if len(y_true.shape) == 1 and y_pred.shape[1] == 1:
-            y_true = y_true[:, None]
-        if len(weights.shape) == 1 and getattr(self.metric, "sparse_y_pred", False):
-            weights = ops.broadcast_to(weights[:, None], ops.shape(y_pred))  # as IoU demands
-        self.metric.update_state(
-            _with_stand_ins(y_true, real), _with_stand_ins(y_pred, real), sample_weight=weights
-        )
-
-    def _lined_up(self, y_true: Any, y_pred: Tensor, mask: Any, weights: Any) -> list[Tensor]:
-        """The four, with the batch first and any features last. `y_pred` gets an axis of those."""
-        rank = len(y_pred.shape)
-
-        def channels_last(values: Any) -> Tensor:
-            values = ops.convert_to_tensor(values)
-            has_features = len(values.shape) == rank > 2
-            source = self.data_format if has_features else mask_format(self.data_format)
-            return reformat(values, source, "channels_last") if len(values.shape) > 1 else values
-
-        real = ops.ones((), "bool") if mask is None else ops.cast(mask, "bool")
-        weights = ops.ones((), self.metric.dtype) if weights is None else weights
-        y_true, y_pred, real, weights = map(channels_last, (y_true, y_pred, real, weights))
-        y_pred = y_pred[..., None] if len(real.shape) == rank else y_pred
-        if len(weights.shape) > 1 and weights.shape[-1] == 1:
-            weights = weights[..., 0]
-        shape = tuple(y_pred.shape)
-        fitting = {
-            "y_true": (y_true, [shape[:-1], (*shape[:-1], None)]),
-            "mask": (real, [shape[:end] for end in range(len(shape))]),
-            "sample_weight": (weights, [shape[:end] for end in range(len(shape) + 1)]),
-        }
-        for name, (values, shapes) in fitting.items():
-            if not any(masks.sizes_agree(tuple(values.shape), each) for each in shapes):
-                raise ValueError(
-                    f"`{name}` must line up with the steps of `y_pred`, {shape[:-1]} for "
-                    f"data_format={self.data_format!r}. "
-                    f"Received: {name}.shape={tuple(values.shape)}"
-                )
-        return [y_true, y_pred, real, weights]
+    def _real_steps(self, y_pred: Tensor, mask: Tensor | None) -> RealSteps:
+        shape, rank = tuple(y_pred.shape), len(y_pred.shape)
+        if mask is None and rank < 3:  # no sequence
+            return real_steps.noted(y_pred) or RealSteps()
+        data_format = self.data_format if rank > 2 else mask_format(self.data_format)
+        axes = mask_axes(data_format, rank)
+        if mask is None:
+            mask = ops.ones([ops.shape(y_pred)[axis] for axis in axes[: rank - 1]], "bool")
+        if not masks.sizes_agree(
+            tuple(mask.shape), tuple(shape[a] for a in axes[: len(mask.shape)])
+        ):
+            raise ValueError(
+                f"`mask` must line up with the steps of `y_pred`, whose shape is {shape}, for "
+                f"data_format={self.data_format!r}. Received: mask.shape={tuple(mask.shape)}"
+            )
+        if data_format == "time_major":
+            mask, axes = ops.swapaxes(mask, 0, 1), [1, 0, *axes[2:]]
+        leading = real_steps.from_keras_mask(mask) or RealSteps()
+        by_axis = {axes[axis]: each for axis, each in leading.masks.items()}
+        return RealSteps(by_axis, leading.rows, axes[0])
 
     def result(self) -> Any:
         return self.metric.result()
@@ -131,13 +105,6 @@ def _as_metric(given: Any) -> keras.Metric:
     return keras.metrics.MeanMetricWrapper(metric, name=getattr(metric, "__name__", None))
 
 
-def _with_stand_ins(rows: Tensor, real: Tensor) -> Tensor:
-    """A real row in place of each masked one, since a weight of zero does not cancel NaN."""
-    first = ops.take(rows, ops.argmax(ops.cast(real, "int32"))[None], axis=0)
-    stand_in = ops.where(ops.any(real), first, ops.ones_like(first))
-    return ops.where(masks.place(real, [0], len(rows.shape)), rows, stand_in)
-
-
 _recomputed: dict[int, Tensor | None] = {}
 
 
@@ -146,9 +113,13 @@ def _mask_on(y_pred: Tensor) -> Tensor | None:
 
     The compiler keeps no more of that call than the masks need.
     """
-    if (mask := masks.any_mask_of(y_pred)) is not None:
+    if (mask := real_steps.mask_of(y_pred)) is not None:
         return mask
-    if id(y_pred) not in _recomputed and (step := internals.jax_training_step()):
+    if (
+        real_steps.noted(y_pred) is None
+        and id(y_pred) not in _recomputed
+        and (step := internals.jax_training_step())
+    ):
         again, _ = step.call_again()
         for output, masked in zip(tree.flatten(step.outputs), tree.flatten(again), strict=True):
             if output is not None:

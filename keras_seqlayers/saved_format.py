@@ -6,7 +6,7 @@ import keras
 
 from keras_seqlayers.types import KerasLayer
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 register = keras.saving.register_keras_serializable(package="keras_seqlayers")
 

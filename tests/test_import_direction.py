@@ -10,8 +10,8 @@ pytestmark = pytest.mark.one_backend
 PACKAGE = Path(__file__).parents[1] / "keras_seqlayers"
 # Each may import only those after it.
 PARTS = [
-    *("cli", "convert", "runtime", "padding.models", "losses", "metrics", "layers", "ctc"),
-    *("padding", "lstm", "export"),
+    *("cli", "convert", "models", "runtime", "losses", "metrics", "scoring", "layers", "ctc"),
+    *("padding", "lstm", "packing", "export"),
 ]
 STAGES = [
     *("inspection", "verify", "importer", "sizing", "building", "folds", "lowering", "symbolic"),

@@ -27,8 +27,7 @@ from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.values import Value, give_name, walk
 from keras_seqlayers.layers.bidirectional import Bidirectional
 from keras_seqlayers.layers.block_lstm import BlockLSTM
-from keras_seqlayers.runtime.imported_model import ImportedModel
-from keras_seqlayers.runtime.whole_batch import WholeBatchModel
+from keras_seqlayers.models.model import Model
 
 
 def import_tf_graph(
@@ -115,14 +114,8 @@ def convert_graph(
         layered = run_folds(AFTER_LAYOUT, outputs)
         labels = list(map(graph.label, graph.outputs))
         tensors = connect(inputs, layered, labels, rows_first=rows_first, independent=independent)
-        if not independent:
-            model = WholeBatchModel(
-                *tensors, name="imported", rows_first=rows_first, constants=constants
-            )
-        elif constants:
-            model = ImportedModel(*tensors, name="imported", constants=constants)
-        else:
-            model = keras.Model(*tensors, name="imported")
+        options = {"whole_batch": not independent, "rows_first": rows_first, "constants": constants}
+        model = Model(*tensors, name="imported", is_import=True, **options)
 
     changes += tuple(sized.changes)
     if filled := [v.name for v in walk(outputs) if v.params.get("is_filled") and v["trainable"]]:

@@ -265,6 +265,8 @@ class BlockLSTM(LSTMBase, SequenceLayer):
         require_axes(site, site.x, batch_axis, [time_axis])
         lengths = site.kwargs.get("sequence_length")
         within = None if lengths is None else narrowing(site, site.x, [batch_axis, time_axis])
+        if within:
+            within.after.timelines[time_axis].is_from_lengths = True
         layout = Layout(within.after.axes if within else site.x.layout.axes)
         if self.go_backwards:
             layout = layout.home

@@ -205,7 +205,11 @@ class Wrapper(Container):
         saved = config["layer"]
         with masks.keeping_masks():
             layer = keras.saving.deserialize_keras_object(saved)
-            if isinstance(layer, keras.Sequential) and not layer.built and "build_config" in saved:
+            if (
+                internals.keras_sequential(layer) is not None
+                and not layer.built
+                and "build_config" in saved
+            ):
                 layer.build_from_config(saved["build_config"])
         return {**config, "layer": layer}
 

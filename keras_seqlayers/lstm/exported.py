@@ -9,7 +9,7 @@ from keras_seqlayers.lstm import portable
 from keras_seqlayers.lstm.equations import Cell, State, select
 from keras_seqlayers.lstm.loop import scan_in_blocks
 from keras_seqlayers.lstm.needs import Needs
-from keras_seqlayers.lstm.packing import Packing
+from keras_seqlayers.packing import Packing
 from keras_seqlayers.types import Tensor
 
 

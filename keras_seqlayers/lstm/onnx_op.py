@@ -13,7 +13,7 @@ from tf2onnx.handler import tf_op
 from keras_seqlayers import export
 from keras_seqlayers.lstm.equations import Cell, State
 from keras_seqlayers.lstm.needs import Needs
-from keras_seqlayers.lstm.packing import Packing
+from keras_seqlayers.packing import Packing
 from keras_seqlayers.types import Tensor
 
 _MESSAGES = [b"keras_seqlayers LSTM: " + result for result in (b"y", b"h", b"c")]

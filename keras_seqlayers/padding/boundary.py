@@ -12,6 +12,7 @@ from keras_seqlayers.padding.errors import warn_of_old_file
 from keras_seqlayers.padding.given_masks import Narrowing, axes_for_mask, batch_first
 from keras_seqlayers.padding.planner import Planner
 from keras_seqlayers.padding.plans import Plan
+from keras_seqlayers.padding.real_steps import RealSteps
 from keras_seqlayers.padding.run import Run
 from keras_seqlayers.padding.steps import Fill, Site, Spec, Step, is_tensor, tensors_in
 from keras_seqlayers.padding.stock import stages
@@ -19,6 +20,9 @@ from keras_seqlayers.padding.timelines import Layout
 from keras_seqlayers.types import Tensor
 
 _MOST_PLANS = 64
+
+# The axes that a mask spans: their number, if they are where the layer's `data_format` has them.
+Span = int | tuple[int, ...] | None
 
 
 @dataclass
@@ -44,19 +48,19 @@ class Boundary:
         layer: Any,
         rule: Callable[[Site], Step],
         arguments: tuple[Any, dict[str, Any]],
-        mask_ranks: Sequence[int | None],
+        spans: Sequence[Span],
         is_hypothetical: bool = False,
     ) -> Entry:
-        """The plan for `(inputs, kwargs)`, given the rank of the mask on each tensor among them.
+        """The plan for `(inputs, kwargs)`, given the span of the mask on each tensor among them.
 
         A hypothetical one only shows where time would go, and refuses nothing.
         """
         tensors = tensors_in(arguments)
-        key = (_signature(layer, arguments, tensors), tuple(mask_ranks), is_hypothetical)
+        key = (_signature(layer, arguments, tensors, spans), tuple(spans), is_hypothetical)
         if (entry := self._entries.get(key)) is None:
             if len(self._entries) >= _MOST_PLANS:
                 self._entries.clear()
-            entry = self._entries[key] = _plan(layer, rule, arguments, mask_ranks, is_hypothetical)
+            entry = self._entries[key] = _plan(layer, rule, arguments, spans, is_hypothetical)
         return entry
 
     @export.uncompiled
@@ -65,12 +69,11 @@ class Boundary:
         layer: Any,
         rule: Callable[[Site], Step],
         arguments: tuple[Any, dict[str, Any]],
-        given: Sequence[Tensor | None],
+        given: Sequence[Tensor | RealSteps | None],
         training: bool | None,
     ) -> Any:
         """The layer's outputs, which are zero at masked steps and carry their masks."""
-        ranks = [None if mask is None else len(mask.shape) for mask in given]
-        entry, run = self.entry(layer, rule, arguments, ranks), Run()
+        entry, run = self.entry(layer, rule, arguments, list(map(span_of, given))), Run()
         tensors = tensors_in(arguments)
         for tensor, mask, narrowing in zip(tensors, given, entry.narrowings, strict=True):
             if narrowing is not None:
@@ -81,10 +84,23 @@ class Boundary:
         self.carries = [
             y is not None and carries_mask(layer, layout, y.dtype) for y, layout in pairs
         ]
-        return tree.pack_sequence_as(outputs, [_leave(run, layer, *pair) for pair in pairs])
+        results = [_leave(run, layer, *pair) for pair in pairs]
+        self.finish(run, entry, given, outputs, results)
+        return tree.pack_sequence_as(outputs, results)
+
+    def finish(
+        self, run: Run, entry: Entry, given: Sequence[Any], outputs: Any, results: list[Tensor]
+    ) -> None:
+        """A subclass's last look at a run. `results` are the flat `outputs`, as they leave it."""
 
 
-def _signature(layer: Any, arguments: Any, tensors: list[Tensor]) -> Any:
+def span_of(mask: Tensor | RealSteps | None) -> Span:
+    if isinstance(mask, RealSteps):
+        return tuple(mask.axes)
+    return None if mask is None else len(mask.shape)
+
+
+def _signature(layer: Any, arguments: Any, tensors: list[Tensor], spans: Sequence[Span]) -> Any:
     """What a plan depends on. The batch size and the length are not among it."""
 
     def described(leaf: Any) -> Any:
@@ -94,11 +110,12 @@ def _signature(layer: Any, arguments: Any, tensors: list[Tensor]) -> Any:
         is_ids = rank == 2 and not backend.is_float_dtype(leaf.dtype) and leaf.shape[1] != 1
         free = free if rank > 2 or leaf is tensors[0] or is_ids else [0]
         free = list(range(rank)) if internals.graph_of(layer) else free  # it declares its shapes
-        sizes = [n if type(n) is int and i not in free else None for i, n in enumerate(leaf.shape)]
         same_as = next(index for index, other in enumerate(tensors) if other is leaf)
+        free += span if isinstance(span := spans[same_as], tuple) else ()
+        sizes = [n if type(n) is int and i not in free else None for i, n in enumerate(leaf.shape)]
         return f"{backend.standardize_dtype(leaf.dtype)} {sizes} {same_as}"
 
-    graph = internals.graph_of(getattr(layer, "layer", None))  # a Sequential model can be added to
+    graph = internals.graph_of(getattr(layer, "layer", layer))  # a Sequential model can be added to
     return repr(tree.map_structure(described, arguments)), id(graph)
 
 
@@ -106,18 +123,17 @@ def _plan(
     layer: Any,
     rule: Callable[[Site], Step],
     arguments: Any,
-    mask_ranks: Sequence[int | None],
+    spans: Sequence[Span],
     is_hypothetical: bool,
 ) -> Entry:
     made: dict[int, Spec] = {}
     narrowings = []
     tensors = tensors_in(arguments)
-    for tensor, rank in zip(tensors, mask_ranks, strict=True):
+    for tensor, span in zip(tensors, spans, strict=True):
         narrowing, plain = None, Layout.plain(len(tensor.shape))
-        if rank is not None and id(tensor) not in made:  # self-attention gets a sequence twice
-            narrowing = Narrowing(
-                plain, batch_first(layer, axes_for_mask(layer, plain.rank, rank))[0]
-            )
+        if span is not None and id(tensor) not in made:  # self-attention gets a sequence twice
+            axes = list(span) if isinstance(span, tuple) else axes_for_mask(layer, plain.rank, span)
+            narrowing = Narrowing(plain, batch_first(layer, axes)[0])
         made.setdefault(id(tensor), Spec.of(tensor, narrowing.after if narrowing else plain))
         narrowings.append(narrowing)
     inputs, kwargs = tree.map_structure(lambda leaf: made.get(id(leaf), leaf), arguments)
@@ -131,9 +147,10 @@ def _plan(
 
 def _enter(run: Run, layer: Any, tensor: Tensor, mask: Tensor, narrowing: Narrowing) -> None:
     # The count of sequences waits for the layer, which may find more padding.
-    scratch = Run()
+    scratch, mask = Run(), mask.mask if isinstance(mask, RealSteps) else mask
     narrowing.apply(scratch, batch_first(layer, list(narrowing.axes), mask)[1])
     run.masks |= scratch.masks
+    run.sequences_seen += scratch.sequences_seen
     run.borrowed[id(tensor)] = tensor
     if masks.vouched_mask(tensor) is mask:
         run.note_zeroed(tensor, narrowing.after)

@@ -48,6 +48,7 @@ class Narrowing:
             run.masks[new] = masks.combine(reduced, run.mask(old) if is_masked else None)
             if len(self.axes) > 1 and not isinstance(self.after.batch, Rows):
                 run.note_mask(run.masks[new])
+                run.sequences_seen += [] if depth else [new]
 
 
 def narrowing(site: Site, spec: Spec, axes: Sequence[int]) -> Narrowing:

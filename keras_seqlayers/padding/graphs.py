@@ -1,8 +1,8 @@
 """The rule for a Sequential or Functional model: a plan for each of its nodes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import keras
 from keras import backend, ops, tree
@@ -14,6 +14,43 @@ from keras_seqlayers.padding.plans import Plan
 from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Spec, Step
 from keras_seqlayers.padding.stock import has_own_rule
 from keras_seqlayers.types import Tensor
+
+if TYPE_CHECKING:
+    from keras_seqlayers.padding.planner import Planner
+
+
+class Visit(NamedTuple):
+    """A node of a graph, with its plan and a spec for each of its outputs."""
+
+    node: Node
+    plan: Plan
+    results: list[Spec]
+
+
+def walk(
+    planner: "Planner",
+    outputs: Iterable[keras.KerasTensor],
+    spec_of: Callable[[keras.KerasTensor], Spec | None],
+    absent: Iterable[int] = (),
+) -> Iterator[Visit]:
+    """Plans each node on the way to `outputs`, from the tensors that `spec_of` knows.
+
+    A caller may come to know a node's outputs better, before it asks for the next node.
+
+    Args:
+        absent: The ids of the optional inputs that are None.
+    """
+    planned: dict[int, Any] = dict.fromkeys(absent)
+
+    def spec(tensor: keras.KerasTensor) -> Spec:
+        return spec_of(tensor) or planned.setdefault(id(tensor), Spec.of(tensor))
+
+    for node in nodes_before(outputs, lambda tensor: spec_of(tensor) is not None):
+        args, kwargs = with_specs((node.args, node.kwargs), spec)
+        plan = planner.plan(node.op, args, kwargs, node.outputs)
+        results = [Spec.of(y, layout) for y, layout in zip(node.outputs, plan.gives, strict=True)]
+        planned.update(zip(map(id, node.outputs), results, strict=True))
+        yield Visit(node, plan, results)
 
 
 def plan_graph(site: Site) -> Step:
@@ -30,18 +67,16 @@ def plan_graph(site: Site) -> Step:
         for x, spec in zip(graph.inputs, given, strict=True)
     }
     inputs = list(specs.values())
-    plans: list[tuple[Plan, list[Spec]]] = []
-    for node in nodes_before(graph.outputs, lambda tensor: id(tensor) in specs):
-        args, kwargs = with_specs((node.args, node.kwargs), lambda tensor: specs[id(tensor)])
-        plan = planner.plan(node.op, args, kwargs, node.outputs)
-        results = [Spec.of(y, layout) for y, layout in zip(node.outputs, plan.gives, strict=True)]
-        specs.update(zip(map(id, node.outputs), results, strict=True))
-        plans.append((plan, results))
+    absent = {key for key, spec in specs.items() if spec is None}
+    visits = list(walk(planner, graph.outputs, lambda tensor: specs.get(id(tensor)), absent))
+    specs |= {
+        id(y): spec for v in visits for y, spec in zip(v.node.outputs, v.results, strict=True)
+    }
     outputs = [specs[id(y)] for y in graph.outputs]
     gives = [spec.layout for spec in outputs]
     is_padded = any(spec.layout.is_padded for spec in site.specs)
-    if all(plan.is_plain for plan, _ in plans) and not is_padded and not has_own_rule(site.op):
-        return Step(gives, needs=Needs.NOTHING)
+    if all(visit.plan.is_plain for visit in visits) and not is_padded and not has_own_rule(site.op):
+        return Step(gives, needs=Needs.NOTHING, visits=visits)
 
     def run(call: Call) -> Any:
         values = {
@@ -49,15 +84,19 @@ def plan_graph(site: Site) -> Step:
             for outer, inner in zip(given, inputs, strict=True)
             if outer
         }
-        for plan, results in plans:
+        for _, plan, results in visits:
             computed = plan(call.run, values, call.training)
             values.update(zip(results, tree.flatten(computed), strict=True))
         return internals.pack_outputs(graph, [values[spec] for spec in outputs])
 
-    is_stepwise = all(plan.step.needs is Needs.NOTHING for plan, _ in plans)
-    return Step(
-        gives, run, fill=Fill.ANYTHING, needs=Needs.NOTHING if is_stepwise else Needs.WRAPPER
-    )
+    is_stepwise = all(visit.plan.step.needs is Needs.NOTHING for visit in visits)
+    needs = Needs.NOTHING if is_stepwise else Needs.WRAPPER
+    return Step(gives, run, fill=Fill.ANYTHING, needs=needs, visits=visits)
+
+
+def plan_model(site: Site) -> Step:
+    """The rule of our own models, which protect their graph wherever they are called."""
+    return replace(plan_graph(site), needs=Needs.KERAS_MASK)
 
 
 def _as_input(call: Call, tensor: Tensor, dtype: str) -> Tensor:

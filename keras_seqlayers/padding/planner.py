@@ -32,7 +32,7 @@ from keras_seqlayers.padding.stock import (
     makes_masks,
     stock_class,
 )
-from keras_seqlayers.padding.timelines import Layout, Timeline
+from keras_seqlayers.padding.timelines import BATCH, Grid, Layout, Timeline
 
 
 @dataclass
@@ -41,11 +41,13 @@ class Planner:
 
     Attributes:
         tolerate: If given, it gets the message of each refusal, and the call runs unprotected.
+        is_unwrapped: Whether the plans only show what Keras will do, and are never run.
         meetings: The timelines that have been lined up with one another so far.
     """
 
     tolerate: Callable[[str], None] | None = None
     outer_training_wins: bool = False
+    is_unwrapped: bool = False
     meetings: list[Sequence[Timeline]] = field(default_factory=list)
 
     def plan(
@@ -91,6 +93,10 @@ def _rule_for(site: Site) -> Rule:
         return op.follow_time
     if internals.graph_of(op) is not None:
         return plan_graph
+    if hasattr(op, "mask_sources") and (
+        site.planner.is_unwrapped or _has_only_its_own_padding(site)
+    ):
+        return _as_in_the_file
     cls = stock_class(op)
     name = cls.__name__ if cls else ""
     found = (LAYER_RULES if isinstance(op, keras.Layer) else OP_RULES).get(name)
@@ -106,12 +112,36 @@ def _plain(site: Site) -> Step:
     return Step([Layout.plain(rank) for rank in site.ranks], needs=Needs.NOTHING)
 
 
+def _has_only_its_own_padding(site: Site) -> bool:
+    """Whether the padding that reaches an imported layer is what the graph's lengths leave."""
+    timelines = (timeline for spec in site.specs for timeline in spec.layout.timelines.values())
+    roots = [source for timeline in timelines for source in timeline.sources if not source.parts]
+    return bool(roots) and all(root.is_from_lengths for root in roots)
+
+
+def _as_in_the_file(site: Site) -> Step:
+    """An imported layer does with padding what its file does, and says where its masks end."""
+    given = tree.flatten(site.args[0])
+    gives = [
+        Layout(given[i].layout.home.axes)
+        if i is not None and given[i].rank == rank
+        else Layout.plain(rank)
+        for i, rank in zip(site.op.mask_sources, site.ranks, strict=True)
+    ]
+    return Step(gives, takes={spec: spec.layout.home for spec in site.specs}, needs=Needs.NOTHING)
+
+
 def _unprotected(site: Site) -> Step:
     def run(call: Call) -> Any:
         return tree.map_structure(lambda y: y if y is None else keras.ops.copy(y), call())
 
     takes = {spec: spec.layout.home for spec in site.specs}
-    return Step(_plain(site).gives, run, takes, Fill.ZEROS)
+    gives = list(_plain(site).gives)
+    if site.planner.is_unwrapped and any(layout.is_padded for layout in takes.values()):
+        for index, y in enumerate(site.outputs):  # what is still a sequence still has padding
+            if y is not None and y.ndim > 2 and y.shape[:2] == site.x.shape[:2]:
+                gives[index] = Layout((BATCH, Timeline(grid=Grid()), *[None] * (y.ndim - 2)))
+    return Step(gives, run, takes, Fill.ZEROS)
 
 
 def _annotated(site: Site, step: Step) -> Step:

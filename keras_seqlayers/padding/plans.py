@@ -51,7 +51,7 @@ class Plan:
         outputs = self.step.run(Call(run, site, prepared, training))
         for output, layout in zip(tree.flatten(outputs), self.gives, strict=True):
             if self.charges and output is not None:
-                real = run.real(layout, rows=True)
+                real = run.counted(output, layout)
                 output = output if real is None else masks.fill(output, real)
                 self.site.op.add_loss(activity_loss(regularizer, output, run.sequences()))
         return outputs

@@ -2,11 +2,12 @@
 
 import weakref
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
-import keras
 from keras import ops
 
+from keras_seqlayers.packing import places, real_first, take_steps
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.timelines import Layout, Rows, Timeline
 from keras_seqlayers.types import Tensor
@@ -19,6 +20,7 @@ class Run:
         self.masks: dict[Timeline | Rows, Tensor] = {}
         self.suspect: dict[int, Tensor] = {}  # may hold NaN at padding
         self.borrowed: dict[int, Tensor] = {}  # the caller's, with a Keras mask
+        self.sequences_seen: list[Timeline] = []  # those that masks and padding values have made
         self._zeroed: dict[int, tuple[Any, tuple[Any, ...]]] = {}
         self._orders: dict[Timeline, Tensor] = {}
         self._exists: dict[Timeline, Tensor] = {}
@@ -42,6 +44,14 @@ class Run:
         if rows and isinstance(batch := layout.batch, Rows):
             placed.append(masks.place(self.mask(batch), [layout.batch_axis or 0], layout.rank))
         return masks.combine(*placed)
+
+    def counted(self, tensor: Tensor, layout: Layout) -> Tensor | None:
+        """The entries that statistics count. After pooling, that leaves out the empty rows."""
+        if layout.is_padded or layout.rank != 2 or (rows := self.rows()) is None:
+            return self.real(layout, rows=True)
+        count = ops.shape(tensor)[0]  # a reshape may have made several of each row
+        sources = ops.arange(count, dtype="int32") * ops.shape(rows)[0] // count
+        return ops.take(rows, sources)[:, None]
 
     def keras_mask(self, layout: Layout) -> Tensor | None:
         if layout.mask_span is None:
@@ -87,7 +97,7 @@ class Run:
             return
         if old.grid is new.grid:  # the places agree
             if old.is_packed:
-                yield self._places(old.home)
+                yield places(self.mask(old.home))
             if new.is_packed:
                 yield self._order(new.home)
             return
@@ -97,16 +107,12 @@ class Run:
             yield self._order(old)
         steps = ops.arange(ops.shape(self.mask(new))[1], dtype="int32")
         last = ops.maximum(self.lengths(old) - 1, 0)
-        yield ops.minimum(steps if new.is_packed else self._places(new), last)
+        yield ops.minimum(steps if new.is_packed else places(self.mask(new)), last)
 
     def _order(self, timeline: Timeline) -> Tensor:
         if timeline not in self._orders:
             self._orders[timeline] = real_first(self.mask(timeline))
         return self._orders[timeline]
-
-    def _places(self, timeline: Timeline) -> Tensor:
-        """For each real step, how many come before it."""
-        return ops.maximum(ops.cumsum(ops.cast(self.mask(timeline), "int32"), axis=1) - 1, 0)
 
     def resize(
         self, new: Timeline, old: Timeline, lengths: Tensor, size: Any, scale: tuple[int, int]
@@ -141,33 +147,12 @@ class Run:
         self.note_sequences(lambda: ops.sum(ops.cast(masks.any_except(mask, [0]), "int32")))
 
     def sequences(self) -> Any:
-        return self._count and self._count()
+        if self._count:
+            return self._count()
+        return None if (rows := self.rows()) is None else ops.sum(ops.cast(rows, "int32"))
 
-
-def real_first(mask: Tensor) -> Tensor:
-    """For each row of a (batch, time) mask, the positions of its real steps, then of the others."""
-    steps = ops.arange(ops.shape(mask)[1], dtype="int32")
-    keys = steps + ops.cast(ops.logical_not(mask), "int32") * (2**23)
-    return ops.argsort(ops.cast(keys, "float32"), axis=1)
-
-
-def take_steps(tensor: Tensor, indices: Tensor, batch_axis: int, time_axis: int) -> Tensor:
-    """For each row, the steps at its own `indices`, which are (batch, steps) and in range."""
-    rank = len(tensor.shape)
-    order = [batch_axis, time_axis, *(a for a in range(rank) if a not in (batch_axis, time_axis))]
-    is_turned = order != sorted(order)
-    tensor = ops.transpose(tensor, order) if is_turned else tensor
-    batch, steps = ops.shape(tensor)[:2]
-    starts = ops.arange(batch, dtype="int32")[:, None] * ops.convert_to_tensor(steps, "int32")
-    taken = ops.take(merge_leading(tensor), starts + ops.cast(indices, "int32"), axis=0)
-    return ops.transpose(taken, [order.index(axis) for axis in range(rank)]) if is_turned else taken
-
-
-def merge_leading(tensor: Tensor) -> Tensor:
-    """`tensor` with its first two axes as one."""
-    first, second, *rest = ops.shape(tensor)
-    rows = first * second
-    if keras.backend.backend() == "tensorflow" and ops.is_tensor(rows):
-        # This hides the product from tf2onnx, which would wrongly merge this reshape with the next.
-        rows = ops.abs(rows)
-    return ops.reshape(tensor, (rows, *rest))
+    def rows(self) -> Tensor | None:
+        """Which rows have a real step in any sequence so far, once all its padding is masked."""
+        seen = self.sequences_seen
+        last = [t for t in seen if not any(t is not u and t in u.sources for u in seen)]
+        return reduce(ops.logical_or, (ops.any(self.mask(t), 1) for t in last)) if last else None

@@ -20,6 +20,7 @@ from keras_seqlayers.padding.timelines import Layout
 from keras_seqlayers.types import Shape, Tensor
 
 if TYPE_CHECKING:
+    from keras_seqlayers.padding.graphs import Visit
     from keras_seqlayers.padding.planner import Planner
 
 END_THE_MASK = (
@@ -105,7 +106,10 @@ class Site:
         args, kwargs = substitute((self.args, self.kwargs), symbolic)
         if "training" not in getattr(self.op, "call_signature_parameters", ()):
             kwargs.pop("training", None)
-        return self.op.compute_output_spec(*args, **kwargs)
+        op = self.op
+        if hasattr(op, "unprotected_call"):  # its `call` would ask for this very plan
+            op = internals.variant(op, call=op.unprotected_call)
+        return op.compute_output_spec(*args, **kwargs)
 
     @property
     def ranks(self) -> list[int]:
@@ -173,6 +177,7 @@ class Step:
         gives: The layout of each flat result.
         run: Computes the results.
         takes: The layouts to move some of the arguments to first.
+        visits: For a model's graph, the plan of each node.
     """
 
     gives: Sequence[Layout]
@@ -180,6 +185,7 @@ class Step:
     takes: Mapping[Spec, Layout] = field(default_factory=dict)
     fill: Fill = Fill.FINITE
     needs: Needs = Needs.WRAPPER
+    visits: "Sequence[Visit] | None" = None
 
 
 def unchanged(site: Site, layout: Layout | None = None, fill: Fill = Fill.FINITE) -> Step:

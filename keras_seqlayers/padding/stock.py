@@ -79,7 +79,8 @@ def makes_masks(site: Site) -> bool:
 def has_own_compute_mask(op: Any) -> bool:
     if isinstance(op, layers.Lambda):
         return op.mask is not None
-    return isinstance(op, keras.Layer) and not _is_keras(type(op).compute_mask)
+    is_custom = isinstance(op, keras.Layer) and not _is_keras(type(op).compute_mask)
+    return is_custom and not type(op).compute_mask.__module__.startswith("keras_seqlayers.models")
 
 
 def own_mask_rank(site: Site) -> int | None:
@@ -93,6 +94,7 @@ def own_mask_rank(site: Site) -> int | None:
 
 def stages(layer: Any) -> list[Any]:
     """A model's layers and ops from input to output, with nested models opened."""
+    layer = stack if (stack := internals.keras_sequential(layer)) is not None else layer
     if not isinstance(layer, keras.Sequential | keras.Function):
         return [] if layer is None or isinstance(layer, layers.InputLayer) else [layer]
     parts = layer.operations if isinstance(layer, keras.Function) else layer.layers

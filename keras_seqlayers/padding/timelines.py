@@ -44,6 +44,7 @@ class Timeline:
         recipe: Makes its mask from theirs. Without one, a rule defines the mask as it runs.
         unpacked: If this one has each row's real steps at the front: the one that has them in
             their places.
+        is_from_lengths: Whether an LSTM's `sequence_length` has made it.
     """
 
     depth: int = 0
@@ -51,6 +52,7 @@ class Timeline:
     parts: tuple["Timeline", ...] = ()
     recipe: Callable[..., Tensor] | None = field(default=None, repr=False)
     unpacked: "Timeline | None" = None
+    is_from_lengths: bool = False
 
     @property
     def home(self) -> "Timeline":
@@ -78,6 +80,11 @@ class Timeline:
     def narrowed(self) -> "Timeline":
         """The same places, of which a rule will mask more."""
         return Timeline(self.depth, self.grid, (self.home,))
+
+    @cached_property
+    def has_recipe(self) -> bool:
+        """Whether its mask can be made without running a layer."""
+        return self.recipe is not None and all(part.has_recipe for part in self.parts)
 
     @cached_property
     def sources(self) -> frozenset["Timeline"]:

@@ -4,6 +4,7 @@ Keras drops a mask at `+`, at a convolution and after a recurrent layer. Where a
 gives the unpadded result anyway, the mask is taken back. Otherwise the layer's call is refused.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,14 +18,14 @@ from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.boundary import carries_mask
 from keras_seqlayers.padding.errors import PaddingError, describe, warn_of_old_file
 from keras_seqlayers.padding.given_masks import axes_for_mask, batch_first
-from keras_seqlayers.padding.graphs import nodes_before, with_specs
+from keras_seqlayers.padding.graphs import Visit, nodes_before, walk
 from keras_seqlayers.padding.mask_ops import MaskOf, UpstreamMask
 from keras_seqlayers.padding.planner import Planner
 from keras_seqlayers.padding.plans import Plan
 from keras_seqlayers.padding.run import Run
 from keras_seqlayers.padding.steps import END_THE_MASK, Needs, Spec
 from keras_seqlayers.padding.stock import has_own_rule, makes_masks
-from keras_seqlayers.padding.timelines import BATCH, GIVEN, Grid, Layout, Timeline
+from keras_seqlayers.padding.timelines import GIVEN, Grid, Layout, Timeline
 
 _REMEDY = (
     "Wrap it, as in `MaskZero(layer, mask_value=None)`, or convert the model with `from_keras`. "
@@ -35,6 +36,7 @@ _NESTED_REMEDY = (
     f"mask_value=None)`, or convert the whole model with `from_keras`. {END_THE_MASK}"
 )
 _LOST = "its mask is lost on the way"
+_wired: weakref.WeakKeyDictionary[Timeline, keras.KerasTensor] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, order=True)
@@ -77,8 +79,15 @@ class Followed:
 
 def followed(tensor: keras.KerasTensor) -> Followed:
     """Kept on each tensor, so that a model is walked once however many of our layers it has."""
-    for node in nodes_before([tensor], lambda x: hasattr(x, "_followed")):
-        for output, result in zip(node.outputs, _follow(node, _known, True), strict=True):
+    specs: dict[int, Spec] = {}
+
+    def spec_of(x: keras.KerasTensor) -> Spec | None:
+        if hasattr(x, "_followed") and id(x) not in specs:
+            specs[id(x)] = Spec.of(x, x._followed.layout.home)
+        return specs.get(id(x))
+
+    for visit in walk(Planner(lambda _: None, is_unwrapped=True), [tensor], spec_of):
+        for output, result in zip(visit.node.outputs, _judge(visit, _known, True), strict=True):
             output._followed = result
     return _known(tensor)
 
@@ -87,49 +96,42 @@ def _known(tensor: keras.KerasTensor) -> Followed:
     return getattr(tensor, "_followed", None) or Followed(Layout.plain(tensor.ndim))
 
 
-def _follow(
-    node: Node, known: Callable[[keras.KerasTensor], Followed], is_outermost: bool
+def _judge(
+    visit: Visit, known: Callable[[keras.KerasTensor], Followed], is_outermost: bool
 ) -> list[Followed]:
-    """`is_outermost` says that the node's symbolic masks can be wired into the graph being made."""
-    tensors = _symbolic((node.args, node.kwargs))
-    given = list(map(known, tensors))
+    """What becomes of a planned node's outputs when it runs with nothing but Keras's masks.
+
+    `is_outermost` says that the node's symbolic masks can be wired into the graph being made.
+    """
+    node, plan, _ = visit
+    given = list(map(known, _symbolic((node.args, node.kwargs))))
     padded = [each for each in given if each.layout.is_padded]
     leak = next(filter(None, (each.leak for each in given)), None)
     missed = frozenset().union(*(each.missed for each in given))
-    if (graph := internals.graph_of(node.op)) is not None and not has_own_rule(node.op):
-        return _follow_model(node, graph, known, is_outermost)
+    if plan.step.visits is not None and not has_own_rule(node.op):
+        return _judge_model(visit, known, is_outermost)
     if hasattr(node.op, "mask_sources"):  # an imported graph says where its masks end
-        sources = zip(node.outputs, node.op.mask_sources, strict=True)
         return [
-            replace(_through_import(y, None if i is None else given[i]), missed=missed)
-            for y, i in sources
+            replace(given[i] if layout.is_padded else Followed(layout), missed=missed)
+            for layout, i in zip(plan.gives, node.op.mask_sources, strict=True)
         ]
-    specs = {id(x): Spec.of(x, each.layout.home) for x, each in zip(tensors, given, strict=True)}
-    refusals: list[str] = []
-    args, kwargs = with_specs((node.args, node.kwargs), lambda x: specs[id(x)])
-    plan = Planner(refusals.append).plan(node.op, args, kwargs, node.outputs)
     gets_masks = all(each.has_mask for each in padded) and _is_handed_masks(node, plan)
     if not is_outermost and has_own_rule(node.op):
         lacks = _missed_by(node, known)
         gets_masks = gets_masks or _has_looked_back(node) or any(x.carriers for x in lacks)
         missed |= lacks
-    is_source = not padded and makes_masks(plan.site)
-    if refusals or plan.step.needs is Needs.WRAPPER:
-        leak = leak or (
-            f"{describe(node.op)} mixes it with real steps" if padded or is_source else None
-        )
+    if plan.step.needs is Needs.WRAPPER and (padded or makes_masks(plan.site)):
+        leak = leak or f"{describe(node.op)} mixes it with real steps"
     elif plan.step.needs is Needs.KERAS_MASK and not gets_masks:
         leak = leak or f"{describe(node.op)} does not get the mask"
     results = []
     for output, layout in zip(node.outputs, plan.gives, strict=True):
-        if refusals and padded and output.shape[:2] == tensors[0].shape[:2] and output.ndim > 2:
-            layout = Layout((BATCH, Timeline(grid=Grid()), *[None] * (output.ndim - 2)))
         mask = internals.symbolic_mask(output)
         keeps = mask is not None and gets_masks and len(padded) <= 1 and not _reverses(node.op)
         keeps = keeps or (has_own_rule(node.op) and gets_masks)
         if not (keeps or is_outermost) and gets_masks and layout.timelines:
             keeps = _would_keep_mask(node, known, padded)
-        if graph is not None and (span := layout.mask_span):  # a model from `from_keras`
+        if plan.step.visits is not None and (span := layout.mask_span):  # one of our models
             keeps = keeps and carries_mask(node.op, layout, output.dtype)
             mask = MaskOf(len(span), axes=span)(output) if keeps and is_outermost else None
         layout = _with_source(layout.home, mask if keeps and is_outermost else None)
@@ -198,11 +200,6 @@ def _refusal(layer: Any, leak: str, remedy: str) -> str:
     return f"The sequence that reaches {describe(layer)} has padding, and {leak}. {remedy}"
 
 
-def _through_import(output: keras.KerasTensor, source: Followed | None) -> Followed:
-    keeps = source is not None and source.layout.rank == output.ndim
-    return source if source and keeps else Followed(Layout.plain(output.ndim))
-
-
 def _reverses(op: Any) -> bool:
     return isinstance(op, keras.layers.RNN) and op.go_backwards
 
@@ -237,7 +234,7 @@ def _with_source(layout: Layout, mask: Any) -> Layout:
     changes: dict[int, Any] = {}
     for depth, axis in enumerate(a for a in span if a != layout.batch_axis):
         old = layout.timelines[axis]
-        parts = tuple(part for part in old.parts if _has_recipe(part))
+        parts = tuple(part for part in old.parts if part.has_recipe)
 
         def recipe(*earlier: Any, depth: int = depth) -> Any:
             own = mask if span[0] == layout.batch_axis else ops.swapaxes(mask, 0, 1)
@@ -247,17 +244,14 @@ def _with_source(layout: Layout, mask: Any) -> Layout:
     return layout.at(changes)
 
 
-def _has_recipe(timeline: Timeline) -> bool:
-    return all(source.recipe for source in timeline.sources)
-
-
 def _is_known(layout: Layout) -> bool:
-    return all(map(_has_recipe, layout.timelines.values()))
+    return all(timeline.has_recipe for timeline in layout.timelines.values())
 
 
-def _follow_model(
-    node: Node, graph: Any, known: Callable[[keras.KerasTensor], Followed], is_outermost: bool
+def _judge_model(
+    visit: Visit, known: Callable[[keras.KerasTensor], Followed], is_outermost: bool
 ) -> list[Followed]:
+    node, graph = visit.node, internals.graph_of(visit.node.op)
     inputs = internals.flat_inputs(graph, node.args[0] if node.args else node.kwargs["inputs"])
     facts = {
         id(inner): known(outer)
@@ -268,8 +262,10 @@ def _follow_model(
     def known_inside(tensor: keras.KerasTensor) -> Followed:
         return facts.get(id(tensor)) or Followed(Layout.plain(tensor.ndim))
 
-    for inner in nodes_before(graph.outputs, lambda tensor: id(tensor) in facts):
-        facts.update(zip(map(id, inner.outputs), _follow(inner, known_inside, False), strict=True))
+    for each in visit.plan.step.visits or ():
+        facts.update(
+            zip(map(id, each.node.outputs), _judge(each, known_inside, False), strict=True)
+        )
     results = []
     for inner, output in zip(graph.outputs, node.outputs, strict=True):
         result = known_inside(inner)
@@ -295,9 +291,16 @@ def mask_for(layer: Any, sequence: keras.KerasTensor) -> keras.KerasTensor | Non
         return None
     leak = facts.leak or (None if layout.mask_span and _is_known(layout) else _LOST)
     if leak is None:
-        return UpstreamMask()(Run().keras_mask(layout))
+        return UpstreamMask()(_symbolic_mask(layout))
     refusal = _refusal(layer, leak, _REMEDY)
     return UpstreamMask(refusal, is_old)(MaskOf(2, axes=sorted(expected))(sequence))
+
+
+def _symbolic_mask(layout: Layout) -> keras.KerasTensor:
+    """Each timeline's mask is wired once, however many later ones are made of it."""
+    run = Run()
+    run.masks = _wired  # type: ignore[assignment]
+    return run.keras_mask(layout)
 
 
 def _contradiction(layer: Any, sequence: Any, facts: Followed, expected: list[int]) -> str | None:

@@ -100,7 +100,8 @@ def model_around(layer, data_format, sequential=False):
 def test_every_public_layer_is_in_this_suite():
     public = [getattr(ksl, name) for name in ksl.__all__]
     makers = MAKERS | OTHER_MAKERS
-    assert set(makers) == {c for c in public if isinstance(c, type) and issubclass(c, layers.Layer)}
+    classes = {c for c in public if isinstance(c, type) and issubclass(c, layers.Layer)}
+    assert set(makers) == classes - {ksl.Model, ksl.Sequential}  # which `tests/models` covers
     assert all(type(make("channels_last")) is cls for cls, make in makers.items())
 
 

@@ -33,7 +33,7 @@ def test_an_old_model_that_lets_padding_in_says_so_and_can_be_saved_again(tmp_pa
 @pytest.mark.one_backend
 def test_the_files_cover_every_saved_class():
     configs = "".join(
-        zipfile.Path(path, "config.json").read_text() for path in CURRENT.glob("*.keras")
+        zipfile.Path(path, "config.json").read_text() for path in HERE.glob("*/*.keras")
     )
     ours = [
         name for name in keras.saving.get_custom_objects() if name.startswith("keras_seqlayers>")

@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_seqlayers.lstm.equations import Cell, State, select
 from keras_seqlayers.lstm.needs import Needs
-from keras_seqlayers.lstm.packing import Packing
+from keras_seqlayers.packing import Packing
 from keras_seqlayers.types import Tensor
 
 Kernel = Callable[[Cell, Tensor, State], tuple[Tensor, State]]

@@ -11,6 +11,7 @@ from keras_seqlayers.lstm.accelerators import fused
 from keras_seqlayers.lstm.accelerators.torch_loop import run_packed
 from keras_seqlayers.lstm.equations import Cell, State, widened
 from keras_seqlayers.lstm.needs import Needs
+from keras_seqlayers.packing import real_first
 from keras_seqlayers.types import Tensor
 
 # Steps times batch: for the fused kernel, and for the loop when no gradient needs its gates.
@@ -156,7 +157,7 @@ def _at_front(lengths: Tensor) -> Tensor:
 
 def _sources(real: Tensor, front: Tensor) -> Tensor:
     """For each step of `front`, its flat index before the move."""
-    steps = (~real).argsort(dim=0, stable=True)[: len(front)]
+    steps = real_first(real.T).T[: len(front)].long()
     return steps * real.shape[1] + _row_numbers(real[0])
 
 

@@ -7,12 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from keras import tree
+from keras import backend, ops, tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.padding.opaque.samples import Signature
 from keras_seqlayers.padding.opaque.sandbox import without_noise
 from keras_seqlayers.padding.plans import Plan, settled
+from keras_seqlayers.padding.real_steps import masks_from
 from keras_seqlayers.padding.run import Run
 from keras_seqlayers.padding.steps import Site, Spec, is_tensor, tensors_in
 from keras_seqlayers.padding.timelines import Axis, Batch, Layout
@@ -21,6 +22,7 @@ from keras_seqlayers.types import Tensor
 Shapes = list[tuple[int, ...]]
 # For each tensor that goes into a call, and each that comes out: the signature of every axis.
 Signatures = tuple[list[list[Signature]], list[list[Signature]]]
+_MASK_OF = 0  # stands for `mask_of` among the ids of the layers
 
 
 class Watch:
@@ -28,13 +30,29 @@ class Watch:
 
     def __init__(self) -> None:
         self.calls: dict[int, list[tuple[Shapes, Shapes]]] = defaultdict(list)
+        self.reads_masks = False
 
     def __call__(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_quiet = layer.supports_masking or not layer.built
         op = layer if is_quiet else internals.without_masks(layer)
-        outputs = op(*args, **without_noise(layer, kwargs))
+        with masks_from(self._all_real):
+            outputs = op(*args, **without_noise(layer, kwargs))
         self.calls[id(layer)].append((_shapes((args, kwargs)), _shapes(outputs)))
         return outputs
+
+    def mask_of(self, tensor: Tensor) -> Tensor | None:
+        self.calls[_MASK_OF].append((_shapes(tensor), []))
+        return self._all_real(tensor)
+
+    def _all_real(self, tensor: Tensor) -> Tensor | None:
+        self.reads_masks = True
+        return all_real(tensor)
+
+
+def all_real(tensor: Tensor) -> Tensor | None:
+    """The mask of what looks like a sequence, in a run that has no padding."""
+    is_sequence = len(tensor.shape) > 1 + backend.is_float_dtype(tensor.dtype)
+    return ops.ones(ops.shape(tensor)[:2], "bool") if is_sequence else None
 
 
 def _shapes(structure: Any) -> Shapes:
@@ -96,12 +114,26 @@ class Scope:
         self.run.suspect[id(tensor)] = tensor
         return Layout(tuple(axes))
 
+    def _next_call(self, key: int) -> tuple[int, Signatures]:
+        """Which call of a layer this is, or -1 past those that were watched, and its signatures."""
+        calls = self.schedule.signatures.get((bool(self.training), key), [])
+        turn = self.counts[key] if self.counts[key] < len(calls) else -1
+        self.counts[key] += 1
+        return turn, calls[turn] if calls else ([], [])
+
+    def mask_of(self, tensor: Tensor) -> Tensor | None:
+        takes, _ = self._next_call(_MASK_OF)[1]
+        layout = self.layout(tensor, takes[0] if takes else [])
+        return self.run.keras_mask(layout) if layout.timelines else None
+
     def __call__(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        kwargs = without_noise(layer, kwargs) if self.is_trial else kwargs
-        calls = self.schedule.signatures.get((bool(self.training), id(layer)))
-        tensors, turn = tensors_in((args, kwargs)), self.counts[id(layer)]
-        self.counts[id(layer)] += 1
-        takes, gives = calls[min(turn, len(calls) - 1)] if calls else ([], [])
+        with masks_from(None):
+            return self._call(
+                layer, args, without_noise(layer, kwargs) if self.is_trial else kwargs
+            )
+
+    def _call(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors, (turn, (takes, gives)) = tensors_in((args, kwargs)), self._next_call(id(layer))
         if len(takes) != len(tensors) or not tensors:
             return layer(*args, **kwargs)
         layouts = {id(x): self.layout(x, sizes) for x, sizes in zip(tensors, takes, strict=True)}
@@ -109,12 +141,7 @@ class Scope:
         described = tree.map_structure(
             lambda x: order.index(id(x)) if is_tensor(x) else repr(x), (args, kwargs)
         )
-        key = (
-            id(layer),
-            turn if turn < len(calls or ()) else -1,
-            repr(described),
-            *layouts.values(),
-        )
+        key = (id(layer), turn, repr(described), *layouts.values())
         if key not in self.schedule.plans:
             specs = {id(x): Spec.of(x, layouts[id(x)]) for x in tensors}
             arguments = tree.map_structure(lambda x: specs.get(id(x), x), (args, kwargs))

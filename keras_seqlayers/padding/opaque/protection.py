@@ -12,6 +12,7 @@ from keras_seqlayers.padding.given_masks import Narrowing
 from keras_seqlayers.padding.opaque.guards import intercepted
 from keras_seqlayers.padding.opaque.inner_calls import Schedule, Scope, Watch
 from keras_seqlayers.padding.opaque.samples import Samples, Signature
+from keras_seqlayers.padding.real_steps import masks_from
 from keras_seqlayers.padding.steps import Call, Site, Spec, substitute
 from keras_seqlayers.padding.stock import has_own_compute_mask, inner_padding_value
 from keras_seqlayers.padding.timelines import BATCH, Axis, Grid, Layout, Rows, Timeline
@@ -142,7 +143,8 @@ class Protection:
         op = self.variant(
             site.op, scope if self.guards else Watch() if is_trial else None, is_trial
         )
-        outputs = Call(run, site, values, call.training)(op=op, **given)
+        with masks_from(scope.mask_of):
+            outputs = Call(run, site, values, call.training)(op=op, **given)
         finished = zip(tree.flatten(outputs), self.gives, self.results, strict=True)
         return tree.pack_sequence_as(outputs, [self._finish(scope, *each) for each in finished])
 
@@ -153,7 +155,8 @@ class Protection:
         op = internals.variant(op, activity_regularizer=None) if is_trial else op
         attributes = {} if has_own_compute_mask(op) else internals.NO_MASKS
         if intercept is None or not internals.sublayers(op):
-            return internals.variant(op, call=op.call, **attributes)  # which may set attributes
+            call = getattr(op, "unprotected_call", op.call)  # bound, as it may set attributes
+            return internals.variant(op, call=call, **attributes)
         return intercepted(op, intercept, **attributes)
 
     def _mask_found(self, call: Call, spec: Spec, narrowing: Narrowing) -> Tensor:

@@ -10,14 +10,16 @@ import numpy as np
 from keras import backend, ops, tree
 
 from keras_seqlayers import internals
+from keras_seqlayers.padding import trial
 from keras_seqlayers.padding.errors import PaddingError
 from keras_seqlayers.padding.given_masks import Narrowing
 from keras_seqlayers.padding.opaque import samples as sampling
 from keras_seqlayers.padding.opaque.inner_calls import Schedule, Watch, paired
 from keras_seqlayers.padding.opaque.protection import Protection, mask_parameters
 from keras_seqlayers.padding.opaque.samples import Samples
-from keras_seqlayers.padding.opaque.sandbox import Outcome, Sandbox, agree, in_isolation
+from keras_seqlayers.padding.opaque.sandbox import Outcome, Sandbox, in_isolation
 from keras_seqlayers.padding.plans import settled
+from keras_seqlayers.padding.real_steps import masks_from
 from keras_seqlayers.padding.run import Run
 from keras_seqlayers.padding.steps import (
     END_THE_MASK,
@@ -34,8 +36,8 @@ from keras_seqlayers.padding.timelines import BATCH, Layout, Rows, Timeline
 from keras_seqlayers.types import Tensor
 
 _REMEDY = (
-    "Build it from Keras's layers and ops, or give its `call` a `mask` argument and leave out the "
-    f"masked steps there. {END_THE_MASK}"
+    "Build it from Keras's layers and ops, or leave out the masked steps in its `call`, which can "
+    f"take a `mask` argument or call `mask_of`. {END_THE_MASK}"
 )
 
 
@@ -71,14 +73,11 @@ class _Trial:
         self.sandbox, self.schedule = Sandbox(site.op), Schedule(site)
         self.inner = internals.sublayers(site.op)
         self.padding_value = inner_padding_value(site.op)
-        self.takes_masks = bool(mask_parameters(site))
+        self.takes_masks, self.reads_masks = bool(mask_parameters(site)), False
         has_modes = self.inner or "training" in getattr(site.op, "call_signature_parameters", ())
         self.modes = [False, True] if has_modes else [False]
         dtypes = [getattr(op, "compute_dtype", "") for op in (site.op, *self.inner)]
-        is_narrow = any(
-            "float16" in str(dtype) for dtype in [*dtypes, *(s.dtype for s in site.specs)]
-        )
-        self.tolerance = 5e-2 if is_narrow else 1e-3
+        self.tolerance = trial.tolerance_for([*dtypes, *(spec.dtype for spec in site.specs)])
         self.expected: dict[bool, Outcome | None] = {}  # None where the layer draws random numbers
 
     def step(self) -> Step:
@@ -88,7 +87,10 @@ class _Trial:
             needs = Needs.NOTHING if is_stepwise and not self.inner else Needs.WRAPPER
             return self._step(replace(base, guards=bool(self.inner)), needs)
         needs, stepwise = Needs.WRAPPER, replace(base, filler=None)
-        if self._holds_in_every_mode(stepwise):
+        self.site.planner.meetings += base.samples.lined_up()
+        if self.reads_masks:
+            pass  # through `mask_of`, which only a protected call answers
+        elif self._holds_in_every_mode(stepwise):
             needs = Needs.KERAS_MASK if self.takes_masks else Needs.NOTHING
             has_statistics = any(isinstance(x, keras.layers.BatchNormalization) for x in self.inner)
             if not has_statistics and self.padding_value is None:
@@ -170,7 +172,8 @@ class _Trial:
             given = {k: substitute(v, real) for k, v in mask_parameters(self.site).items()}
             given = {k: v for k, v in given.items() if any(m is not None for m in tree.flatten(v))}
             op = Protection.variant(self.site.op, watch, is_trial=True)
-            return Call(Run(), self.site, values, training)(op=op, **given)
+            with masks_from(watch.mask_of):
+                return Call(Run(), self.site, values, training)(op=op, **given)
 
         self.sandbox.build(partial(unpadded, 0, False, Watch()))
         for training in self.modes[::-1]:
@@ -182,9 +185,10 @@ class _Trial:
             first, again, other = self.sandbox.run(*runs)
             is_stateful = any(getattr(layer, "stateful", False) for layer in self.inner)
             self.expected[training] = (
-                first if is_stateful or agree(first, again, self.tolerance) else None
+                first if is_stateful or first.agrees_with(again, self.tolerance) else None
             )
             self.schedule.learn(training, watches[0], watches[2])
+            self.reads_masks |= watches[0].reads_masks
         if any(y is not None and not y.size for y in first.outputs):
             raise ValueError("The result is empty.")
         return paired(
@@ -204,11 +208,13 @@ class _Trial:
                 training and protection.guards
             )
         outcome = self._padded(protection, training)
-        return outcome is not None and agree(outcome, expected, self.tolerance)
+        return outcome is not None and outcome.agrees_with(expected, self.tolerance)
 
     def _ignores_junk(self, protection: Protection, training: bool) -> bool:
         first, second = (self._padded(protection, training, seed) for seed in (0, 1))
-        return first is not None and second is not None and agree(first, second, self.tolerance)
+        return (
+            first is not None and second is not None and first.agrees_with(second, self.tolerance)
+        )
 
     def _padded(self, protection: Protection, training: bool, seed: int = 0) -> Outcome | None:
         """The real part of the results on padded rows, or None if the layer fails on those."""

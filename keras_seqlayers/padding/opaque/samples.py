@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from keras import backend, ops
 
+from keras_seqlayers.padding import trial
 from keras_seqlayers.padding.steps import Spec
 from keras_seqlayers.padding.timelines import BATCH, Axis, Batch, Layout, Rows, Timeline
 from keras_seqlayers.types import Tensor
@@ -37,6 +39,14 @@ class Samples:
         """The first axis of the inputs that has this signature."""
         found = (role for role, sizes in self.signatures.items() if sizes == signature)
         return next(found, None) if signature[0] != signature[1] else None
+
+    def lined_up(self) -> list[list[Timeline]]:
+        """The timelines that have one length here, since the layer failed where they differed."""
+        groups: dict[Any, list[Timeline]] = {}
+        for role, sizes in self.signatures.items():
+            if isinstance(role, Timeline) and not self.is_fixed:
+                groups.setdefault((role.grid, role.depth, sizes), []).append(role)
+        return [group for group in groups.values() if len(group) > 1]
 
     def unpadded(self, run: int, avoid: float | None) -> dict[Spec, np.ndarray]:
         return {spec: self._draw(spec, run, avoid) for spec in self.roles}
@@ -75,11 +85,10 @@ class Samples:
         for spec, values in self.unpadded(0, avoid).items():
             for axis, role in enumerate(self.roles[spec]):
                 if isinstance(role, Timeline):
-                    real = self.mask(role.home)
-                    shape = [*values.shape[:axis], len(real), *values.shape[axis + 1 :]]
-                    spread = _junk(rng, shape, spec.dtype, junk)
-                    spread[(slice(None),) * axis + (real,)] = values
-                    values = spread
+                    filler = partial(_junk, rng, dtype=spec.dtype) if junk is None else junk
+                    values = trial.spread(
+                        values.astype("float64"), self.mask(role.home), axis, filler
+                    )
                 elif role and self.has_stand_ins:
                     values = np.concatenate([values, values.take([0], axis)], axis)
             padded[spec] = values
@@ -97,9 +106,7 @@ class Samples:
         return np.arange(count + self.has_stand_ins) < count
 
 
-def _junk(rng: np.random.Generator, shape: list[int], dtype: str, junk: float | None) -> np.ndarray:
-    if junk is not None:
-        return np.full(shape, junk)
+def _junk(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     return rng.uniform(-3, 3, shape) if backend.is_float_dtype(dtype) else rng.integers(0, 2, shape)
 
 

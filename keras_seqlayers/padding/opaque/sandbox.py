@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +11,7 @@ import numpy as np
 from keras import backend, ops, tree
 
 from keras_seqlayers import internals
+from keras_seqlayers.padding import masks, trial
 
 Result = TypeVar("Result")
 _NOISE = (
@@ -23,6 +24,9 @@ _MOST_DRAWS = 100_003  # a larger weight repeats them
 class Outcome(NamedTuple):
     outputs: list[np.ndarray | None]
     loss: float
+
+    def agrees_with(self, wanted: "Outcome", tolerance: float) -> bool:
+        return trial.agree([*self.outputs, self.loss], [*wanted.outputs, wanted.loss], tolerance)
 
 
 class _Host(keras.Layer):
@@ -94,17 +98,17 @@ def without_noise(layer: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return kwargs | {"training": False} if isinstance(layer, _NOISE) else kwargs
 
 
-def agree(first: Outcome, second: Outcome, tolerance: float) -> bool:
-    pairs = [
-        *zip(first.outputs, second.outputs, strict=True),
-        (np.array(first.loss), np.array(second.loss)),
+@contextlib.contextmanager
+def leaving_no_trace(model: Any) -> Iterator[None]:
+    """Puts back the state of stateful layers, so that every run starts from the same one."""
+    stateful = (part for part in internals.sublayers(model) if getattr(part, "stateful", False))
+    states = [
+        state for part in stateful for state in tree.flatten(part.states) if state is not None
     ]
-    for found, wanted in pairs:
-        if found is None or wanted is None:
-            continue
-        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-        if found.shape != wanted.shape or not np.allclose(
-            found, wanted, 0, tolerance * scale + 1e-7, equal_nan=True
-        ):
-            return False
-    return True
+    before = [ops.copy(state) for state in states]
+    try:
+        with masks.keeping_masks():
+            yield
+    finally:
+        for state, value in zip(states, before, strict=True):
+            state.assign(value)

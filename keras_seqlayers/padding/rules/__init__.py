@@ -36,7 +36,8 @@ __all__ = [
 ]
 
 # These have work to do even where nothing is masked.
-ALWAYS = (recurrent.recurrent, recurrent.both_directions)
+_RECURRENT = (recurrent.recurrent, recurrent.both_directions)
+ALWAYS = (*_RECURRENT, normalisation.batch)
 # What comes out of these is still a softmax.
 KEEP_VALUES = {
     *("Identity", "Cast", "Copy", "StopGradient", "Reshape", "Permute", "Transpose", "Swapaxes"),
@@ -50,4 +51,4 @@ def mixes_steps(op: Any, name: str) -> bool:
     found = LAYER_RULES.get(name)
     if found in (windows.convolution, windows.pooling):
         return max(getattr(op, "kernel_size", None) or op.pool_size) > 1
-    return found in (*ALWAYS, attention.attention, normalisation.groups)
+    return found in (*_RECURRENT, attention.attention, normalisation.groups)

@@ -4,9 +4,10 @@ from typing import Any
 
 from keras import ops
 
+from keras_seqlayers.packing import take_steps
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.meeting import packed
-from keras_seqlayers.padding.run import Run, take_steps
+from keras_seqlayers.padding.run import Run
 from keras_seqlayers.padding.steps import Call, Needs, Site, Step, rule
 from keras_seqlayers.padding.timelines import Grid, Layout, Timeline
 from keras_seqlayers.types import Tensor

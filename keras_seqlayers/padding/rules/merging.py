@@ -9,11 +9,12 @@ import keras
 from keras import ops, tree
 
 from keras_seqlayers import export, internals
+from keras_seqlayers.packing import merge_leading
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.formats import AXES, mask_format, reformat
 from keras_seqlayers.padding.meeting import meet, require_axes
 from keras_seqlayers.padding.plans import Plan, settled
-from keras_seqlayers.padding.run import Run, merge_leading
+from keras_seqlayers.padding.run import Run
 from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Spec, Step, rule, substitute
 from keras_seqlayers.padding.stock import entry_padding_value, stock_class
 from keras_seqlayers.padding.timelines import BATCH, Axis, Layout, Rows, Timeline
@@ -126,12 +127,15 @@ class Merging:
         if real is not None and (fast := self._accelerator(call)):
             return self._run_real_rows(call, fast.RealRows(self._merge_mask(real)), grid)
         values = call.values | self._merge_all(call, real)
+        seen, run.sequences_seen = run.sequences_seen, []  # the layer's rows are not the model's
         outputs = settled(run, self.inner(run, values, call.training), self.inner.gives)
+        run.sequences_seen = seen
         flat = tree.flatten(outputs)
         for layout in filter(self._is_narrower, self.inner.gives):
             real = masks.combine(real, self._part_mask(run.mask(layout.batch), grid))  # type: ignore[arg-type]
         if self.narrows and self.after:
             run.masks[self.after] = real
+            run.sequences_seen += [] if isinstance(self.batch, Rows) else [self.after]
         rows = grid[0] * grid[1]
         for index, (inner, outer) in enumerate(zip(self.inner.gives, self.gives, strict=True)):
             if flat[index] is not None:

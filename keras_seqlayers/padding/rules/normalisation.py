@@ -19,7 +19,9 @@ def batch(site: Site) -> Step:
     def run(call: Call) -> Tensor:
         if not (call.training and layer.trainable):
             return call()
-        real = call.run.real(layout, rows=True)
+        real = call.run.counted(call.x, layout)
+        if real is None or "mask" in site.kwargs:
+            return call()
         if layer.renorm:
             return call.with_masks(mask=ops.any(ops.broadcast_to(real, ops.shape(call.x)), axis=-1))
         return _train(layer, call.x, real)
@@ -27,7 +29,7 @@ def batch(site: Site) -> Step:
     # Keras's own masked statistics fail with one channel, or with channels that are not last.
     is_served = layer.axis % layout.rank == layout.rank - 1 == 2 and site.x.shape[-1] != 1
     needs = Needs.KERAS_MASK if is_served else Needs.WRAPPER
-    return Step([layout], run, {site.x: layout}, needs=needs)
+    return Step([layout], run, {site.x: layout}, needs=needs if layout.is_padded else Needs.NOTHING)
 
 
 def _train(layer: Any, inputs: Tensor, real: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ from typing import Any
 from keras import ops, tree
 
 from keras_seqlayers import export, internals
+from keras_seqlayers.packing import take_steps
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.formats import AXES
 from keras_seqlayers.padding.meeting import require_axes
 from keras_seqlayers.padding.plans import settled
-from keras_seqlayers.padding.run import take_steps
 from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Spec, Step, rule
 from keras_seqlayers.padding.timelines import Layout, Timeline
 from keras_seqlayers.types import Tensor

@@ -5,11 +5,11 @@ from typing import Any
 
 from keras import ops
 
+from keras_seqlayers.packing import merge_leading
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.meeting import packed
 from keras_seqlayers.padding.rules.stepwise import sees_zeros
 from keras_seqlayers.padding.rules.windows import repeated
-from keras_seqlayers.padding.run import merge_leading
 from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step, rule, unchanged
 from keras_seqlayers.padding.timelines import Grid, Layout, Rows, Timeline
 from keras_seqlayers.types import Shape, Tensor

@@ -6,9 +6,9 @@ import numpy as np
 from keras import ops, tree
 
 from keras_seqlayers import internals
+from keras_seqlayers.packing import take_steps
 from keras_seqlayers.padding.meeting import meet
 from keras_seqlayers.padding.rules.windows import repeated, resizing
-from keras_seqlayers.padding.run import take_steps
 from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step, rule, unchanged
 from keras_seqlayers.padding.timelines import Grid, Layout, Timeline
 from keras_seqlayers.types import Tensor

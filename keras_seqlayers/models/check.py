@@ -9,9 +9,9 @@ from keras import tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.losses import CTC
+from keras_seqlayers.models.paddings import Padding, paddings, sequences_of
+from keras_seqlayers.models.traces import Result, Trace, outputs_of, trace
 from keras_seqlayers.padding.errors import PaddingError, describe
-from keras_seqlayers.padding.models.paddings import Padding, paddings, sequences_of
-from keras_seqlayers.padding.models.traces import Result, Trace, outputs_of, trace
 
 _REMEDY = (
     "`from_keras(model)` protects a Sequential or Functional model, and `MaskZero(model)` any "

@@ -11,11 +11,12 @@ import numpy as np
 from keras import ops, tree
 
 from keras_seqlayers import internals
-from keras_seqlayers.padding import masks
+from keras_seqlayers.models.model import Model
+from keras_seqlayers.models.paddings import Padding
+from keras_seqlayers.padding import masks, trial
 from keras_seqlayers.padding.graphs import nodes_before
-from keras_seqlayers.padding.models.paddings import Padding
-from keras_seqlayers.padding.models.protected import ProtectedFunctional
 from keras_seqlayers.padding.opaque.guards import intercepted
+from keras_seqlayers.padding.opaque.sandbox import leaving_no_trace
 from keras_seqlayers.padding.steps import tensors_in
 from keras_seqlayers.padding.stock import has_own_rule
 
@@ -37,17 +38,14 @@ class Result:
         """`targets` for this result, moved to where `padded` has the real steps."""
         for axis, places in enumerate(self._closest(padded, padding)[1][: targets.ndim]):
             if targets.shape[axis] == len(places) != (size := padded.values.shape[axis]):
-                grown = np.zeros_like(targets.take([0] * size, axis))
-                grown[(slice(None),) * axis + (places,)] = targets
-                targets = grown
+                targets = trial.spread(targets, np.isin(np.arange(size), places), axis, 0)
         return targets
 
     def _closest(self, padded: "Result", padding: Padding) -> tuple[float, tuple[np.ndarray, ...]]:
-        scale = np.abs(self.values).max(initial=0) or 1
         sizes = zip(self.values.shape, padded.values.shape, strict=False)
         options = [list(_possible_places(*pair, padding)) for pair in sizes]
         errors = [
-            (np.abs(padded.values[np.ix_(*places)] - self.values).max(initial=0) / scale, places)
+            (trial.error(padded.values[np.ix_(*places)], self.values), places)
             for places in itertools.product(*options)
             if self.values.ndim == padded.values.ndim
         ]
@@ -105,7 +103,7 @@ class Trace:
 
 def outputs_of(model: Any, x: Any) -> Any:
     x = _tensors(x)
-    with _leaving_no_trace(model):
+    with leaving_no_trace(model):
         graph = internals.graph_of(model)
         if graph is None or _fits(graph, x):
             return model(x, training=False)
@@ -118,12 +116,12 @@ def outputs_of(model: Any, x: Any) -> Any:
 def trace(model: Any, x: Any) -> Trace:
     result, x, graph = Trace(), _tensors(x), internals.graph_of(model)
     # What fails is in the trace, and the caller has the error already.
-    with _leaving_no_trace(model), contextlib.suppress(Exception):
+    with leaving_no_trace(model), contextlib.suppress(Exception):
         if graph is None:
             intercepted(model, result.record)(x, training=False)
         elif has_own_rule(model):
             nodes = nodes_before(graph.outputs, lambda _: False)
-            probe = ProtectedFunctional(graph.inputs, {"all": [node.outputs for node in nodes]})
+            probe = Model(graph.inputs, {"all": [node.outputs for node in nodes]})
             outputs = probe.call(internals.flat_inputs(graph, x), training=False)["all"]
             pairs = zip(nodes, outputs, strict=True)
             result.calls += [Traced(node.op, Result.all_of(y)) for node, y in pairs]
@@ -152,19 +150,3 @@ def _fits(graph: Any, x: Any) -> bool:
         given is None or masks.sizes_agree(declared.shape[1:], tuple(given.shape[1:]))
         for declared, given in pairs
     )
-
-
-@contextlib.contextmanager
-def _leaving_no_trace(model: Any) -> Iterator[None]:
-    """Puts back the state of stateful layers, so that every run starts from the same one."""
-    stateful = (part for part in internals.sublayers(model) if getattr(part, "stateful", False))
-    states = [
-        state for part in stateful for state in tree.flatten(part.states) if state is not None
-    ]
-    before = [ops.copy(state) for state in states]
-    try:
-        with masks.keeping_masks():
-            yield
-    finally:
-        for state, value in zip(states, before, strict=True):
-            state.assign(value)

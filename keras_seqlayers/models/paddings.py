@@ -8,6 +8,7 @@ import numpy as np
 from keras import tree
 
 from keras_seqlayers import internals
+from keras_seqlayers.padding import trial
 from keras_seqlayers.padding.formats import AXES
 from keras_seqlayers.padding.graphs import nodes_before
 from keras_seqlayers.padding.stock import entry_padding_value, inner_padding_value, input_format
@@ -33,6 +34,9 @@ class Padding:
         steps = np.arange(length)
         return steps + self.count * (steps >= self.start(length))
 
+    def mask(self, length: int) -> np.ndarray:
+        return np.isin(np.arange(length + self.count), self.places(length))
+
 
 def paddings(sides: Sequence[str]) -> list[Padding]:
     sides = [sides] if isinstance(sides, str) else sides
@@ -50,8 +54,8 @@ class Input:
     def padded(self, padding: Padding) -> np.ndarray:
         if self.time_axis is None:
             return self.values
-        start = padding.start(self.values.shape[self.time_axis])
-        return np.insert(self.values, [start] * padding.count, self.mask_value, self.time_axis)
+        real = padding.mask(self.values.shape[self.time_axis])
+        return trial.spread(self.values, real, self.time_axis, self.mask_value)
 
 
 def sequences_of(model: Any, x: Any, mask_value: Any, time_axis: Any) -> list[Input]:

@@ -11,11 +11,13 @@ from keras_seqlayers.layers.block_lstm import BlockLSTM
 from keras_seqlayers.layers.mask_zero import MaskZero
 from keras_seqlayers.layers.time_distributed import TimeDistributedFF
 from keras_seqlayers.layers.wrapper import Wrapper
+from keras_seqlayers.models.copies import WRAP_INSTEAD, blank_copy, copy_state
+from keras_seqlayers.models.model import Model
+from keras_seqlayers.models.sequential import Sequential
+from keras_seqlayers.models.traits import overrides
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.errors import describe
 from keras_seqlayers.padding.graphs import nodes_before
-from keras_seqlayers.padding.models.copies import WRAP_INSTEAD, blank_copy, copy_state
-from keras_seqlayers.padding.models.protected import ProtectedFunctional, ProtectedSequential
 from keras_seqlayers.padding.stock import stock_class
 
 _MODEL_METHODS = {
@@ -54,7 +56,7 @@ def from_keras(model: keras.Model) -> keras.Model:
         >>> float(safe(np.array([[[-1.0], [-3.0], [0.0]]]))[0, 0])
         -1.0
     """
-    if isinstance(model, keras.Sequential) and not model.built:
+    if internals.keras_sequential(model) is not None and not model.built:
         raise ValueError(
             "`model` must be built. Start it with a `keras.Input`, or call it once. "
             f"Received: model={model!r}"
@@ -73,11 +75,7 @@ def from_keras(model: keras.Model) -> keras.Model:
 
 
 def _is_plain_graph(model: Any) -> bool:
-    methods = (getattr(type(model), name) for name in _MODEL_METHODS)
-    return internals.graph_of(model) is not None and all(
-        method.__module__.startswith(("keras.", ProtectedFunctional.__module__))
-        for method in methods
-    )
+    return internals.graph_of(model) is not None and not overrides(model, *_MODEL_METHODS)
 
 
 class _Conversion:
@@ -90,9 +88,9 @@ class _Conversion:
         graph = internals.graph_of(model)
         made = {id(x): _input_like(x) for x in graph.inputs}
         nodes = nodes_before(graph.outputs, lambda tensor: id(tensor) in made)
-        if isinstance(model, keras.Sequential):
+        if internals.keras_sequential(model) is not None:
             stages = [self.layer(node.op, node.args[0]) for node in nodes]
-            return ProtectedSequential([*made.values(), *stages], name=model.name)
+            return Sequential([*made.values(), *stages], name=model.name)
 
         def converted(structure: Any) -> Any:
             return tree.map_structure(lambda leaf: made.get(id(leaf), leaf), structure)
@@ -104,7 +102,8 @@ class _Conversion:
             made.update(zip(map(id, node.outputs), tree.flatten(outputs), strict=True))
         ends = internals.input_structure(graph), internals.output_structure(graph)
         order = [layer.name for layer in model.layers]
-        return ProtectedFunctional(*map(converted, ends), name=model.name, layer_order=order)
+        constants = getattr(model, "constants", None) if isinstance(model, Model) else None
+        return Model(*map(converted, ends), name=model.name, layer_order=order, constants=constants)
 
     def layer(self, layer: Any, inputs: Any = None) -> Any:
         if id(layer) not in self.pairs:

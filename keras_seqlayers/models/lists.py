@@ -1,0 +1,252 @@
+"""Runs a model on lists of rows: checks them, batches them, and takes the padding off again."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras import tree
+
+from keras_seqlayers import internals
+from keras_seqlayers.models import batching, traits
+from keras_seqlayers.models.data import Data, Sizes
+from keras_seqlayers.models.step import Padded, SameLength, Step, map_padded
+from keras_seqlayers.padding.opaque.sandbox import leaving_no_trace
+from keras_seqlayers.padding.stock import inner_padding_value
+
+DEFAULT_BATCH_SIZE = 32  # Keras's
+
+
+class Job:
+    """A model with the data of one call of `fit`, `evaluate` or `predict`."""
+
+    def __init__(
+        self, model: Any, data: Data, batch_size: int | None = None, scored: bool = True
+    ) -> None:
+        self.model, self.data, self.batch_size = model, data, batch_size or DEFAULT_BATCH_SIZE
+        self.scored = scored
+        self.lengths = data.input_lengths.sum(axis=1)
+        model.declare_inputs(data.inputs)
+        # An imported graph does with padding whatever its file does, so it gets none.
+        self.masked = not model.holds_import
+        self.pads = self.masked and (scored or not traits.overrides(model, "predict_step"))
+        sizes = batching.FewSizes(1 if model.jit_compile else 2, traits.takes_any_length(model))
+        self.sizes: Sizes = sizes if self.pads else batching.exact_size
+        self.rehearsal = Step(model)
+        if scored or sum(bool(x.time_axes) for x in data.inputs) > 1 or not model.built:
+            self._check()
+
+    def batch(self, rows: np.ndarray, among: int = 0) -> Any:
+        return self.data.batch(rows, self.sizes, self.masked, among)
+
+    def whole(self) -> Any:
+        """All rows as one batch."""
+        if not self.pads and len(np.unique(self.data.input_lengths, axis=0)) > 1:
+            raise ValueError(
+                "This model cannot be given padding, since it is imported or has a `predict_step` "
+                "of its own. So the rows of one batch must have one length. Pass them to `fit`, "
+                "`evaluate` or `predict`, which group them by length, or pad them yourself."
+            )
+        return self.batch(np.arange(len(self.data)))
+
+    def epochs(self, training: bool, shuffle: bool = False) -> Any:
+        """The batches for Keras's `fit` or `evaluate`."""
+        keeps_order = training and not shuffle
+        sorts = not keeps_order and self._may_sort(training)
+        seed = np.random.randint(2**31)  # which `keras.utils.set_random_seed` settles
+
+        def order(epoch: int) -> list[np.ndarray]:
+            return self._order(sorts, np.random.default_rng([seed, epoch]) if shuffle else None)
+
+        count = len(order(0))
+        # A mean over each batch would give the steps of short rows more weight than the others.
+        among = count if training and (sorts or not self.pads) else 0
+
+        def draw(epoch: int) -> Iterator[Any]:
+            return (self.batch(rows, among) for rows in order(epoch))
+
+        def example(extra: int) -> Any:
+            return self.data.batch(np.zeros(1, int), lambda _, __, n: n + extra, self.masked)
+
+        return internals.Epochs(draw, count, [example(0), example(1)])
+
+    def _order(self, sorts: bool, rng: np.random.Generator | None) -> list[np.ndarray]:
+        count, size, shapes = len(self.data), self.batch_size, self.data.input_lengths
+        rows = np.arange(count) if rng is None else rng.permutation(count)
+        if self.pads and sorts:
+            if rng is None:
+                return batching.by_length(self.lengths, size)
+            return batching.shuffled_by_length(self.lengths, size, rng)
+        if self.pads:
+            return batching.in_order(rows, size)
+        if rng is None and not sorts:
+            return batching.runs_of_one_shape(shapes, size)
+        batches = batching.of_one_shape(shapes, rows, size)
+        return batches if rng is None else batching.shuffled(batches, rng)
+
+    def _may_sort(self, training: bool) -> bool:
+        if not self.masked:
+            return not traits.is_stateful(self.model)
+        if len(self.data) <= self.batch_size or self.lengths.min() == self.lengths.max():
+            return False
+        # What such a method takes a mean over is not known, and so neither is a batch's share.
+        own_step = "train_step" if training else "test_step"
+        if self.scored and traits.overrides(self.model, "compute_loss", own_step):
+            return False
+        if self.rehearsal.needs_mixed_batches:
+            return False
+        key = (
+            "independent",
+            training,
+            tuple(layer.trainable for layer in internals.sublayers(self.model)),
+        )
+        if key not in self.model.findings:
+            found = traits.has_independent_rows(self.model, training, self._two_batches)
+            self.model.findings[key] = found
+        return self.model.findings[key]
+
+    def _two_batches(self) -> list[Any]:
+        """Inputs of one shape that share just their first row."""
+        order = np.argsort(self.lengths, kind="stable")
+        rows = order[(len(order) * np.array([0.5, 0, 0.2, 0.6, 0.7])).astype(int)]
+        both = Data(self.data.parts[:1]).batch(rows, batching.exact_size)[0]
+        return [tree.map_structure(lambda a, i=i: a[i], both) for i in ([0, 1, 2], [0, 3, 4])]
+
+    def _check(self) -> None:
+        """Raises, naming the row, if a length is not the one that the model needs."""
+        example = self.batch(
+            np.argsort(self.lengths)[[len(self.data) // 2] * self.model.rows_needed]
+        )
+        step = Step(self.model)
+        try:
+            self.rehearsal = step = self.model._rehearse(example, step, self.scored)
+        finally:  # a wrong length may well be why the rehearsal failed
+            for demand in dict.fromkeys(step.demands):
+                self._check_length(demand)
+
+    def _check_length(self, demand: SameLength) -> None:
+        column, (other, axis) = self.data.columns[demand.column], demand.other
+        if other is None:
+            wanted, source = self._output_shapes(demand.output)[:, axis], "the model's output"
+        else:
+            wanted, source = self.data.columns[other].shapes[:, axis], self.data.columns[other].name
+        found = column.shapes[:, demand.axis]
+        wrong = found != wanted
+        if other is not None and column.inner:  # the words of a row must agree one by one
+            theirs = self.data.columns[other].inner or [None] * len(column)
+            for row, pair in enumerate(zip(column.inner, theirs, strict=True)):
+                own, their = ((masks or {}).get(demand.axis - 1) for masks in pair)
+                wrong[row] |= own is not None and not np.array_equal(own, np.asarray(their))
+        if wrong.any():
+            row = wrong.argmax()
+            raise ValueError(
+                f"Row {row} of {column.name} must have the length of that row of {source}, which "
+                f"is {wanted[row]}. Received: shape {tuple(column.shapes[row, 1:].tolist())}"
+            )
+
+    def _output_shapes(self, index: Any) -> np.ndarray:
+        """The shape of each row of an output. The model runs on a row of each length to find it."""
+        inputs, rows = Data(self.data.parts[:1]), np.arange(len(self.data))
+        kinds = rows
+        is_by_shape = inner_padding_value(self.model) is None and not traits.is_stateful(self.model)
+        if is_by_shape and not any(column.inner for column in inputs.columns):
+            _, rows, kinds = np.unique(inputs.input_lengths, True, True, axis=0)
+        job = Job(self.model, inputs, self.batch_size, scored=False)
+        order = [rows[each] for each in batching.in_order(np.arange(len(rows)), self.batch_size)]
+        order = (
+            order
+            if job.pads
+            else batching.of_one_shape(inputs.input_lengths, rows, self.batch_size)
+        )
+        is_own = traits.overrides(self.model, "predict_step")
+        run = self.model.predict_eagerly if is_own else self.model.predict_padded
+        shapes: dict[int, tuple[int, ...]] = {}
+        with leaving_no_trace(self.model):
+            for each in order:
+                output = _outputs_in(run(job.batch(each)[0]))[index]
+                shapes.update(zip(each, ((1, *row.shape) for row in _rows_of(output)), strict=True))
+        return np.array([shapes[row] for row in rows])[kinds.ravel()]
+
+    def predict(self, steps: int | None, callbacks: Any, verbose: Any) -> Any:
+        if steps:  # as in Keras, these are the first rows
+            first = self.data[: steps * self.batch_size]
+            return Job(self.model, first, self.batch_size, False).predict(None, callbacks, verbose)
+        order = self._order(self._may_sort(training=False), None)
+        outputs = run_callbacks(
+            self.model,
+            (self.model.predict_padded(self.batch(rows)[0]) for rows in order),
+            len(order),
+            callbacks,
+            verbose,
+        )
+        return self.joined(outputs, order[: len(outputs)])
+
+    def joined(self, outputs: list[Any], order: list[np.ndarray]) -> Any:
+        """The outputs of these batches, with the rows in the order of the data and unpadded."""
+        places = np.argsort(np.concatenate(order))
+        graph = internals.graph_of(self.model)
+        is_declared = not (
+            graph is None or self.pads or traits.overrides(self.model, "predict_step")
+        )
+        results: list[Any] = []
+        for index, batches in enumerate(zip(*map(_outputs_in, outputs), strict=True)):
+            has_time = bool(batches[0].masks) or len({y.values.shape[1:] for y in batches}) > 1
+            if has_time or (is_declared and None in graph.outputs[index].shape[1:]):
+                rows = [row for batch in batches for row in _rows_of(batch)]
+                results.append([rows[place] for place in places])
+            else:
+                results.append(np.concatenate([y.values for y in batches])[places])
+        remaining = iter(results)
+        return map_padded(lambda _: next(remaining), outputs[0])
+
+
+def run_callbacks(
+    model: Any, batches: Iterator[Any], count: int, callbacks: Any, verbose: Any
+) -> Any:
+    """Draws the outputs of each batch. Keras's own loop would join them, whatever their shapes."""
+    if not isinstance(callbacks, keras.callbacks.CallbackList):
+        callbacks = keras.callbacks.CallbackList(
+            callbacks, add_progbar=verbose != 0, model=model, verbose=verbose, epochs=1, steps=count
+        )
+    outputs: list[Any] = []
+    model.stop_predicting = False
+    callbacks.on_predict_begin()
+    while len(outputs) < count and not model.stop_predicting:
+        callbacks.on_predict_batch_begin(len(outputs))
+        outputs.append(next(batches))
+        values = map_padded(lambda padded: padded.values, outputs[-1])
+        callbacks.on_predict_batch_end(len(outputs) - 1, {"outputs": values})
+    callbacks.on_predict_end()
+    return outputs
+
+
+def _outputs_in(outputs: Any) -> list[Padded]:
+    found: list[Padded] = []
+    map_padded(lambda padded: found.append(padded) or True, outputs)  # type: ignore[func-returns-value]
+    return found
+
+
+def _rows_of(output: Padded) -> list[Any]:
+    values, extents = output.values, sorted(output.masks.items())
+    if len(extents) == 1 and extents[0][0] == 1:
+        return [row[real] for row, real in zip(values, extents[0][1], strict=True)]
+    return [
+        _trimmed(row, {axis - 1: mask[index] for axis, mask in extents})
+        for index, row in enumerate(values)
+    ]
+
+
+def _trimmed(row: np.ndarray, extents: dict[int, np.ndarray]) -> Any:
+    """A row without its padding. If it is uneven itself, that is a list of its parts."""
+    nested = {axis: mask for axis, mask in extents.items() if mask.ndim > 1}
+    for axis in extents.keys() - nested.keys():
+        row = row.compress(extents[axis], axis)
+    if not nested:
+        return row
+    outer = min(extents.keys() - nested.keys())
+    return [
+        _trimmed(part, {a - (a > outer): mask[index] for a, mask in nested.items()})
+        for part, index in zip(
+            np.moveaxis(row, outer, 0), np.flatnonzero(extents[outer]), strict=True
+        )
+    ]

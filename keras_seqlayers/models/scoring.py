@@ -1,0 +1,196 @@
+"""What `Model.compile` puts in place of Keras's loss, loss tracker and metrics."""
+
+from dataclasses import replace
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_seqlayers import export, internals
+from keras_seqlayers.losses import CTC
+from keras_seqlayers.metrics import Masked
+from keras_seqlayers.models.step import current_step
+from keras_seqlayers.models.targets import lined_up, real_in_output
+from keras_seqlayers.padding import masks, real_steps
+from keras_seqlayers.padding.real_steps import RealSteps
+from keras_seqlayers.scoring import figures, readings
+from keras_seqlayers.scoring.batch import BY_STEP, Batch, Reading, as_tensor
+from keras_seqlayers.scoring.figures import Total
+from keras_seqlayers.types import Tensor
+
+
+class _Share(keras.Metric):
+    """One loss's total and count over an epoch."""
+
+    def __init__(self, weight: float) -> None:
+        super().__init__(name="share")
+        self.weight = weight
+        self.sums = self.add_variable((2,), "zeros", name="sums")
+
+    def update_state(self, total: Tensor, count: Tensor) -> None:
+        self.sums.assign_add(ops.stop_gradient(ops.cast(ops.stack([total, count]), self.dtype)))
+
+    def result(self) -> Tensor:
+        return Total(*ops.unstack(ops.convert_to_tensor(self.sums))).value
+
+
+class _Report(keras.Metric):
+    """Shows a share under its output's name. Keras would weigh its updates by their rows."""
+
+    def __init__(self, name: str, share: _Share) -> None:
+        super().__init__(name=name)
+        self.result = share.result
+
+    def update_state(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+class LossTracker(keras.Metric):
+    """The loss of an epoch: each compiled loss over all its steps or rows, and the rest.
+
+    The rest is what regularisers and a subclass's `compute_loss` add. It is a mean over rows.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(name="loss")
+        self.rest = _Share(1.0)
+        self.shares: list[_Share] = []
+        self.compiled = self.add_variable((), "zeros", name="compiled")  # of the current step
+
+    def update_state(self, loss: Tensor, sample_weight: Any = None) -> None:
+        rows = _rows_with_steps(1 if sample_weight is None else sample_weight, self.dtype)
+        rest = ops.mean(ops.cast(loss, self.dtype)) - self.compiled
+        self.rest.update_state(rest * rows, rows)
+        self.compiled.assign(ops.zeros((), self.dtype))
+
+    def result(self) -> Tensor:
+        return sum((each.weight * each.result() for each in self.shares), self.rest.result())
+
+
+def _rows_with_steps(rows: Any, dtype: str) -> Tensor:
+    step = current_step()
+    noted = map(real_steps.noted, step.outputs[-1] if step and step.outputs else ())
+    real = next((each.rows for each in noted if each and each.rows is not None), None)
+    return ops.cast(rows, dtype) if real is None else ops.sum(ops.cast(real, dtype))
+
+
+class Losses(internals.CompileLoss):
+    def __init__(self, tracker: LossTracker, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.tracker = tracker
+
+    def wrap(self, loss: keras.Loss, weight: float, name: str) -> tuple[Any, keras.Metric]:
+        share = _Share(weight)
+        self.tracker.shares.append(share)
+        return _OverRealSteps(loss, share), _Report(name, share)
+
+    @export.uncompiled
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        _restore_masks(y_pred)
+        loss = super().__call__(y_true, y_pred, sample_weight)
+        if loss is not None and internals.can_assign():
+            unscaled = internals.unscale_loss_for_distribution(ops.stop_gradient(loss))
+            self.tracker.compiled.assign(ops.cast(unscaled, self.tracker.dtype))
+        return loss
+
+
+def _restore_masks(y_pred: Any) -> None:
+    for index, output in enumerate(tree.flatten(y_pred)):
+        if output is not None and (real := real_in_output(index, output)):
+            real_steps.note(output, real)
+
+
+class _Readings:
+    """How one loss or metric reads its output. That takes a trial, so it is found once."""
+
+    def __init__(self) -> None:
+        self._found: dict[Any, Reading] = {}
+
+    def of(self, figure: Any, batch: Batch) -> Reading:
+        key = id(figure), tuple(batch.real.axes), tuple(batch.step_axes(batch.y_true) or ())
+        if key not in self._found:
+            self._found[key] = readings.reading_of(figure, batch)
+        return self._found[key]
+
+
+def _batch(y_true: Any, y_pred: Any, weights: Any) -> Batch:
+    real = real_steps.real_steps_of(y_pred) or RealSteps()
+    return Batch(as_tensor(y_true), as_tensor(y_pred), as_tensor(weights), real)
+
+
+class _OverRealSteps:
+    """Stands in for one compiled loss."""
+
+    def __init__(self, loss: keras.Loss, share: _Share) -> None:
+        is_ctc = getattr(loss, "fn", None) is keras.losses.ctc  # which counts every frame
+        self.loss = CTC(from_logits=True, reduction=loss.reduction) if is_ctc else loss
+        self.name, self.share, self.readings = loss.name, share, _Readings()
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Tensor:
+        loss, step = self.loss, current_step()
+        if y_true is None or tree.is_nested(y_true) or tree.is_nested(y_pred):
+            value = loss(y_true, y_pred, sample_weight)
+            return self._tracked(Total(value, ops.ones_like(value)), is_summed=True)
+        batch, shares = _batch(y_true, y_pred, sample_weight), step and step.shares.get(id(y_true))
+        if isinstance(loss, CTC):
+            labels = real_steps.noted(y_true)
+            y_true = masks.fill(y_true, labels.mask, -1) if labels else y_true
+            values, rows, by_step = loss.row_losses(y_true, y_pred, sample_weight), None, False
+        else:
+            reading = self.readings.of(loss, batch)
+            values, batch = figures.loss_values(loss, reading, lined_up(batch, reading))
+            rows, by_step = batch.real.rows, reading.by_step
+        result = figures.reduced(values, batch.weights, rows, loss.reduction)
+        is_whole = not len(values.shape)
+        if step and (is_whole or readings.joins_rows(loss)):
+            step.needs_mixed_batches = True
+        if is_whole or loss.reduction in ("sum", "none", None):
+            return self._tracked(result, is_summed=True)
+        value = self._tracked(result, is_summed=False)
+        return (
+            value * ops.cast(shares["steps" if by_step else "rows"][0], value.dtype)
+            if shares
+            else value
+        )
+
+    def _tracked(self, result: Total, is_summed: bool) -> Tensor:
+        """As in Keras, a sum is reported as the mean of the batches' sums, weighed by rows."""
+        value = result.total if is_summed else result.value
+        if is_summed:
+            rows = _rows_with_steps(1, value.dtype)
+            result = Total(value * rows, rows)
+        if internals.can_assign():
+            self.share.update_state(*result)
+        return (
+            value if self.loss.reduction == "sum" else internals.scale_loss_for_distribution(value)
+        )
+
+
+class Metrics(internals.CompileMetrics):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.readings = _Readings()
+
+    @export.uncompiled
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        _restore_masks(y_pred)
+        super().update_state(y_true, y_pred, sample_weight)
+
+    def update(self, metric: keras.Metric, y_true: Any, y_pred: Any, sample_weight: Any) -> None:
+        batch = _batch(y_true, y_pred, sample_weight)
+        if isinstance(metric, Masked):
+            batch = lined_up(batch, BY_STEP)
+            metric.update_state(batch.y_true, y_pred, batch.weights)
+            return
+        if not batch.real.masks and len(batch.y_pred.shape) > 2 and readings.is_stock(metric):
+            batch = _with_all_steps(batch)
+        reading = self.readings.of(metric, batch)
+        figures.update_metric(metric, reading, lined_up(batch, reading))
+
+
+def _with_all_steps(batch: Batch) -> Batch:
+    """Sequences of one length are steps too, to a metric that takes nothing but rows."""
+    grid, rows = ops.shape(batch.y_pred)[:2], batch.real.rows
+    mask = ops.ones(grid, "bool") if rows is None else ops.broadcast_to(rows[:, None], grid)
+    stepped = replace(batch, real=RealSteps({1: mask}))
+    return stepped if stepped.step_axes(batch.y_true) else batch

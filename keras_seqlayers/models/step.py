@@ -1,0 +1,121 @@
+"""One step of `fit`, `evaluate` or `predict`: how a batch's masks get in, and what it has seen."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from keras import tree
+
+from keras_seqlayers.padding import masks, real_steps
+from keras_seqlayers.padding.real_steps import RealSteps
+from keras_seqlayers.types import Tensor
+
+
+class Padded(NamedTuple):
+    """A tensor with its masks, by time axis, in a form that Keras's pipelines pass on.
+
+    Attributes:
+        shares: For targets, under `"rows"` and `"steps"`: how many of each the batch holds, as a
+            multiple of the average batch. Each row repeats the number.
+    """
+
+    values: Tensor
+    masks: dict[int, Tensor]
+    shares: dict[str, Tensor]
+
+
+def map_padded(function: Any, structure: Any) -> Any:
+    """`structure`, with `function(leaf)` in place of each `Padded`."""
+    return tree.traverse(lambda x: function(x) if isinstance(x, Padded) else None, structure)
+
+
+class SameLength(NamedTuple):
+    """A demand that each row of a column of the data is as long as something else.
+
+    Attributes:
+        other: The column and the axis that it must agree with, or else `output` and its axis.
+    """
+
+    column: int
+    axis: int
+    other: tuple[int | None, int]
+    output: int | None = None
+
+
+@dataclass
+class Step:
+    """What a model's call, its loss and its metrics know of the step that they are part of.
+
+    Attributes:
+        columns: For the id of each tensor and mask that was `Padded`: its place among those.
+        outputs: The flat outputs of each call of the model.
+        needs_mixed_batches: Whether a loss has no value for each row or step.
+    """
+
+    model: Any
+    columns: dict[int, int] = field(default_factory=dict)
+    shares: dict[int, dict[str, Tensor]] = field(default_factory=dict)
+    outputs: list[list[Tensor]] = field(default_factory=list)
+    demands: list[SameLength] = field(default_factory=list)
+    needs_mixed_batches: bool = False
+    _unpacked: list[Padded] = field(default_factory=list)
+
+    def __enter__(self) -> "Step":
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        _current.reset(self._token)
+
+    def unpack(self, data: Any) -> Any:
+        """`data` with plain tensors, whose masks `mask_of` finds."""
+        self._unpacked = []  # Keras may trace a function twice to find its shapes
+        return map_padded(self._unpack, data)
+
+    def _unpack(self, padded: Padded) -> Tensor:
+        real, values = RealSteps(dict(padded.masks)), padded.values
+        for tensor in values, *padded.masks.values():
+            self.columns[id(tensor)] = len(self._unpacked)
+        self._unpacked.append(padded)
+        self.shares[id(values)] = padded.shares
+        if real.masks:
+            real_steps.note(values, real)
+        if real.masks and not padded.shares and real.axes == list(range(len(real.axes))):
+            return masks.attach_mask(values, real.mask)
+        return values
+
+    def derive(self, tensor: Tensor, source: Tensor) -> None:
+        """Lets `tensor`, which has the rows and steps of `source`, count as that one's column."""
+        if id(source) in self.columns:
+            self.columns[id(tensor)] = self.columns[id(source)]
+        if real := real_steps.noted(source):
+            real_steps.note(tensor, real)
+
+    def findings(self) -> "Step":
+        """What holds for every step on such data, without the tensors."""
+        return Step(None, demands=self.demands, needs_mixed_batches=self.needs_mixed_batches)
+
+    def demand_length(self, target: Tensor, axis: int, output: Tensor, its_axis: int) -> None:
+        """Notes that a target has the steps of one of the model's outputs."""
+        column, real = self.columns.get(id(target)), real_steps.noted(output)
+        if column is None or not self.outputs:
+            return
+        if real and (followed := self.place_of(real.follows.get(its_axis))):
+            self.demands.append(SameLength(column, axis, followed))
+        for index, each in enumerate(self.outputs[-1]):
+            is_it = each is output or (real is not None and real_steps.noted(each) is real)
+            if is_it and not (real and followed):
+                self.demands.append(SameLength(column, axis, (None, its_axis), index))
+
+    def place_of(self, mask: Tensor | None) -> tuple[int, int] | None:
+        """The column and the axis that a mask is for, if it came with the batch."""
+        if (column := self.columns.get(id(mask))) is None:
+            return None
+        return column, next(a for a, its in self._unpacked[column].masks.items() if its is mask)
+
+
+_current: ContextVar[Step | None] = ContextVar("step", default=None)
+
+
+def current_step() -> Step | None:
+    return _current.get()

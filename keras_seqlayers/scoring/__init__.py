@@ -1,0 +1,1 @@
+"""Losses and metrics of Keras, over the real steps of a batch."""

@@ -11,7 +11,7 @@ import keras_seqlayers as ksl
 
 LAYERS = {
     "BlockLSTM": partial(ksl.BlockLSTM, forget_bias=0),
-    "BlockLSTM, peepholes": partial(ksl.BlockLSTM, forget_bias=0, use_peephole=True, cell_clip=3),
+    "BlockLSTM, peepholes": partial(ksl.BlockLSTM, forget_bias=0, use_peephole=True),
     "stock LSTM": layers.LSTM,
 }
 

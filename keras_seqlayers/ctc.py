@@ -4,7 +4,6 @@
 or counts back from -1 for the last.
 """
 
-import math
 from numbers import Integral
 from typing import Any
 
@@ -62,21 +61,34 @@ def greedy_decode(scores: Tensor, real: Tensor, blank: int, merge_repeated: bool
     return _to_front(ids, keep)
 
 
-def row_losses(labels: Tensor, logits: Tensor, real: Tensor, blank: int) -> tuple[Tensor, Tensor]:
-    """The loss of each row, and whether the row counts. One that does not has a loss of zero.
+def label_faults(labels: Tensor, classes: int, blank: int, is_listed: Tensor | None) -> Tensor:
+    """Whether each row has an entry that is no class, and whether it has the blank for a label.
 
-    A row counts if it has frames, and enough of them for its label. A label that is no class, or
-    is the blank, makes the row's loss NaN, since a graph cannot raise. `logits` must be finite at
-    padding too.
+    Args:
+        is_listed: Which entries are labels, if that is known. Otherwise the blank and numbers
+            below zero are padding.
     """
-    classes = logits.shape[-1]
-    blank %= classes
+    is_class = ops.logical_and(ops.equal(labels, ops.round(labels)), labels < classes)
+    if is_listed is None:
+        return ~ops.all(is_class, axis=1), holds_blank(labels, blank % classes)
+    wrong = ~ops.logical_and(is_class, labels >= 0), ops.equal(labels, blank % classes)
+    return tuple(ops.any(ops.logical_and(each, is_listed), axis=1) for each in wrong)
+
+
+def row_losses(
+    labels: Tensor, logits: Tensor, real: Tensor, blank: int, is_sound: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The loss of each row, and whether it has frames enough for its label.
+
+    A row that has not, or is not sound, has a loss of zero and gives no gradient. `logits` must be
+    finite at padding too.
+    """
+    blank %= logits.shape[-1]
     # One more place each, since the backends fail on an axis of size zero.
     labels = ops.pad(labels, [(0, 0), (0, 1)], constant_values=-1)
     logits = ops.pad(logits, [(0, 0), (0, 1), (0, 0)])
     real = ops.pad(ops.cast(real, "int32"), [(0, 0), (0, 1)]) > 0
 
-    is_unknown = ops.logical_or(ops.any(labels >= classes, axis=1), holds_blank(labels, blank))
     labels = _to_front(labels, ops.logical_and(labels >= 0, ops.not_equal(labels, blank)))
     is_label, frames = labels >= 0, _count(real)
     # Two equal labels need a blank between them.
@@ -84,7 +96,8 @@ def row_losses(labels: Tensor, logits: Tensor, real: Tensor, blank: int) -> tupl
     fits = frames >= ops.maximum(needed, 1)
 
     # The other rows get an empty label. Their own would have gradients of NaN, even if unused.
-    is_label = ops.logical_and(is_label, ops.logical_and(fits, ~is_unknown)[:, None])
+    counts = ops.logical_and(fits, is_sound)
+    is_label = ops.logical_and(is_label, counts[:, None])
     losses = ops.ctc_loss(
         ops.where(is_label, labels, blank),
         take_steps(logits, real_first(real), 0, 1),
@@ -92,8 +105,7 @@ def row_losses(labels: Tensor, logits: Tensor, real: Tensor, blank: int) -> tupl
         ops.maximum(frames, 1),
         blank,
     )
-    losses = masks.fill(masks.fill(losses, fits), ~is_unknown, math.nan)
-    return losses, ops.logical_or(fits, is_unknown)
+    return masks.fill(losses, counts), fits
 
 
 def holds_blank(labels: Tensor, blank: int) -> Tensor:

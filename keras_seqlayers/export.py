@@ -3,7 +3,7 @@
 import contextlib
 import math
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from enum import Enum, auto
 from typing import Any
@@ -24,6 +24,7 @@ _EXPORTERS = {
     Target.ONNX: ("keras.src.export.onnx", "tf2onnx", "jax2onnx"),
     Target.ANY: ("keras.src.export", "tensorflow.lite", "tensorflow.python.saved_model"),
 }
+_OLDEST_OPSET = 11
 _declared: ContextVar[Target | None] = ContextVar("export_target", default=None)
 
 
@@ -115,8 +116,43 @@ def guard_size(tensor: Tensor, axis: int, size: int, message: str) -> Tensor:
         return tf.identity(tensor)
 
 
+def assert_no_fault(fault: Tensor, messages: Sequence[str], guarded: Tensor) -> Tensor:
+    """`guarded`, behind a check in a TensorFlow graph that `[row, kind]` has a kind of zero."""
+    import tensorflow as tf
+
+    if tf.__internal__.get_enclosing_xla_context() is not None:
+        return guarded
+    text = tf.strings.join(
+        ["Row", tf.as_string(fault[0]), tf.gather(["", *messages], fault[1])], " "
+    )
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=fault[1] == 0, data=[text])]):
+        return tf.identity(guarded)
+
+
+def is_transformed_by_torch() -> bool:
+    """Whether Torch's tensors stand for values that cannot be read now."""
+    import torch
+
+    return is_under_way() or torch._C._are_functorch_transforms_active()
+
+
+def refuse_old_opset() -> None:
+    """tf2onnx only logs the ops that an opset lacks, and writes a file that does not load."""
+    if keras.backend.backend() != "tensorflow":
+        return
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").startswith(_EXPORTERS[Target.ONNX]):
+            opset = frame.f_locals.get("opset") or frame.f_locals.get("opset_version")
+            if isinstance(opset, int) and opset < _OLDEST_OPSET:
+                raise ValueError(
+                    f"These layers need ONNX's opset {_OLDEST_OPSET} or a later one. "
+                    f"Received: opset {opset}"
+                )
+
+
 def refuse_tracing() -> None:
-    """Raises if Torch is recording one call, as if it stood for calls of every size."""
+    """Raises if the call is being recorded for a file that would not do what the layer does."""
+    refuse_old_opset()
     if keras.backend.backend() != "torch":
         return
     import torch

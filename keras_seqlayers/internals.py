@@ -1,10 +1,11 @@
 """Every use of Keras that is not public API. The tests run it on the oldest and newest Keras."""
 
+import contextlib
 import functools
 import importlib
 import inspect
 from collections.abc import Callable, Iterator
-from types import FrameType, SimpleNamespace
+from types import FrameType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import keras
@@ -29,6 +30,11 @@ REPEATS_EDGES = keras.backend.backend() == "torch" and keras.version().startswit
 NO_MASKS: dict[str, Any] = {"_supports_masking": True, "compute_mask": lambda *_: None}
 # `keras.layers.RNN` tells a cell when a sequence starts and ends only if it is of this class.
 DropoutCell: Any = dropout_rnn_cell.DropoutRNNCell
+_LAYER_SETTINGS = {
+    *("built", "activity_regularizer", "supports_jit", "_supports_masking", "_input_spec"),
+    *("_auto_config", "_build_shapes_dict", "_convert_input_args"),
+}
+_SCORING = ("compute_loss", "compute_metrics", "train_step", "test_step")
 _FIT, _EVALUATE, _PREDICT, _PREDICT_ON_BATCH = (
     inspect.unwrap(getattr(keras.Model, name)).__code__
     for name in ("fit", "evaluate", "predict", "predict_on_batch")
@@ -111,15 +117,57 @@ def running_graphs() -> list[GraphRun]:
     return runs
 
 
-def scoring_model() -> tuple[Any, Any]:
-    """The model that is computing its loss or its metrics now, and its outputs. Else two Nones."""
+def running_calls() -> list[tuple[Any, Any]]:
+    """The layers whose `call` this is part of, from the innermost, with their first argument."""
+    calls = []
     for frame in _callers():
-        if frame.f_code in (
-            keras.Model.compute_loss.__code__,
-            keras.Model.compute_metrics.__code__,
-        ):
-            return _local(frame, "self"), _local(frame, "y_pred")
-    return None, None
+        code = frame.f_code
+        if code.co_name == "call" and code.co_argcount > 1:
+            layer, first = (frame.f_locals.get(name) for name in code.co_varnames[:2])
+            if isinstance(layer, keras.Layer):
+                calls.append((layer, _as_passed(frame, layer, first)))
+    return calls
+
+
+def _as_passed(frame: FrameType, layer: Any, first: Any) -> Any:
+    """A `call` may have rebound its argument, but the frame that dispatched it has not."""
+    caller = frame.f_back
+    while caller and not (caller.f_locals.get("self") is layer and caller.f_locals.get("args")):
+        caller = caller.f_back
+    return first if caller is None else caller.f_locals["args"][0]
+
+
+class Scoring(NamedTuple):
+    model: Any
+    x: Any
+    y_pred: Any
+
+
+def scoring_model() -> Scoring | None:
+    """The model that is computing its loss or its metrics now, by Keras's code or the user's."""
+    for frame in _callers():
+        # By name, since `torch.compile` rewrites the code, and resumes it under a longer name.
+        if any(name in frame.f_code.co_name for name in _SCORING):
+            model, x, y_pred = (frame.f_locals.get(name) for name in ("self", "x", "y_pred"))
+            if isinstance(model, keras.Model) and (x is not None or graph_of(model) is not None):
+                return Scoring(model, x, y_pred)
+    return None
+
+
+def past_compile_loss(error: ValueError) -> ValueError:
+    """What a loss raises so that `error` reaches the user with its own class.
+
+    Keras 3.16 catches a loss's `ValueError` and raises a plain one with its message. So there it is
+    the message that raises.
+    """
+
+    class Message:
+        def __str__(self) -> str:
+            raise error from None
+
+    callers = (frame for frame in _callers() if frame.f_code.co_name.endswith("_call_loss"))
+    is_caught = any(frame.f_globals["__name__"].startswith("keras.") for frame in callers)
+    return ValueError(Message()) if is_caught else error
 
 
 def logits_of(probabilities: Any) -> Any:
@@ -191,7 +239,48 @@ def prepare_to_raise() -> None:
         values = keras.tree.flatten(_local(frame, "state"))
         for variable, value in zip(variables, values, strict=True):
             variable._value = value  # `assign` would only tell the trace
-        model._jax_state_synced = True
+        model._jax_state = None  # which would later overwrite them
+
+
+@contextlib.contextmanager
+def state_of_step(model: Any, results: Any) -> Iterator[Callable[[Any], Any]]:
+    """Reads metrics' variables just after a step. If that raises, the model keeps its state.
+
+    On JAX the state is among the step's `results`, and the one that went in is gone.
+    """
+    if keras.backend.backend() != "jax":
+        yield lambda variable: variable.value
+        return
+    *weights, metrics = results[1]
+    places = list(map(id, model.metrics_variables))
+    try:
+        yield lambda variable: metrics[places.index(id(variable))]
+    except Exception:
+        groups = [model.trainable_variables, model.non_trainable_variables]
+        groups += [model.optimizer.variables] if len(weights) > 2 else []
+        pairs = zip(
+            keras.tree.flatten([*groups, model.metrics_variables]),
+            keras.tree.flatten(results[1]),
+            strict=True,
+        )
+        for variable, value in pairs:
+            variable._value = value
+        model._jax_state = None
+        raise
+
+
+def keeping_weights(method: Callable[..., Any]) -> Callable[..., Any]:
+    """`method`, whose exceptions leave the model that is running it usable."""
+
+    @functools.wraps(method)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except Exception:
+            prepare_to_raise()
+            raise
+
+    return guarded
 
 
 def set_untracked(layer: Any, /, **attributes: Any) -> None:
@@ -309,6 +398,20 @@ def replace_scoring(
     set_untracked(model, **parts)
 
 
+class Stack(keras.Sequential):
+    """The layers that our `Sequential` holds, which never run as this model would run them."""
+
+    _default_save_signature = None  # TensorFlow would trace it for a SavedModel
+
+
+def refuse_legacy_format() -> None:
+    if global_state.get_global_attribute("use_legacy_config", False):
+        raise ValueError(
+            "An `.h5` file would load as a plain Keras model, whose results padding changes. Save "
+            "the model as a `.keras` file."
+        )
+
+
 class Hooks:
     """The private methods of `keras.Model` that ours overrides, each handed to a plain one."""
 
@@ -357,6 +460,48 @@ def run_graph(graph: Any, inputs: Any, stand_in: Callable[[Any], Any]) -> Any:
     """Runs a Functional model on inputs of any size, with `stand_in(op)` in place of each op."""
     outputs = graph._run_through_graph(flat_inputs(graph, inputs), operation_fn=stand_in)
     return pack_outputs(graph, keras.tree.flatten(outputs))
+
+
+def check_inputs(graph: Any, inputs: Any) -> None:
+    """What `__call__` checks of the inputs' sizes. JAX's loops go straight to `call`."""
+    graph._assert_input_compatibility(inputs)
+
+
+def declared_inputs(layer: Any) -> list[keras.KerasTensor]:
+    """The symbolic inputs with which a layer was first connected, if it was."""
+    return layer._inbound_nodes[0].input_tensors if layer._inbound_nodes else []
+
+
+def twin(layer: Any, copy_of: Callable[[Any], Any]) -> Any:
+    """A layer with a custom one's attributes, new weights, and `copy_of` each that it holds."""
+    cls: Any = type(layer)
+    new, base = cls.__new__(cls), keras.Model if isinstance(layer, keras.Model) else keras.Layer
+    base.__init__(new, name=layer.name, dtype=layer.dtype_policy, autocast=layer.autocast)
+    copies = {id(inner): new._tracker.track(copy_of(inner)) for inner in layer._layers}
+    for old in layer._trainable_variables + layer._non_trainable_variables:
+        options = {
+            name: getattr(old, name) for name in ("regularizer", "constraint", "trainable", "name")
+        }
+        copies[id(old)] = new.add_weight(
+            shape=old.shape, initializer="zeros", dtype=old.dtype, **options
+        )
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, keras.random.SeedGenerator):
+            return keras.random.SeedGenerator.from_config(value.get_config())
+        if inspect.ismethod(value) and value.__self__ is layer:
+            return MethodType(value.__func__, new)
+        if isinstance(value, dict):
+            return {key: copied(item) for key, item in value.items()}
+        if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+            return (list if isinstance(value, list) else tuple)(map(copied, value))
+        return copies.get(id(value), value)
+
+    taken = {*vars(new), "_torch_params"} - _LAYER_SETTINGS
+    for name, value in (vars(layer) | vars(layer).get("_modules", {})).items():
+        if name not in taken and not name.startswith("_self_"):  # TensorFlow's own bookkeeping
+            setattr(new, name, copied(value))
+    return new
 
 
 def standard_inputs(graph: Any, inputs: Any) -> list[Any]:

@@ -9,8 +9,8 @@ from keras import ops, tree
 from keras_seqlayers import internals
 from keras_seqlayers.padding import masks, real_steps
 from keras_seqlayers.padding.formats import check_data_format, mask_axes, mask_format
-from keras_seqlayers.padding.model_outputs import refuse_padding
 from keras_seqlayers.padding.real_steps import RealSteps
+from keras_seqlayers.padding.unwrapped import refuse_padding
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.scoring.batch import BY_STEP, Batch, as_tensor
 from keras_seqlayers.scoring.figures import update_metric
@@ -47,6 +47,7 @@ class Masked(keras.Metric):
         self.data_format = check_data_format(data_format)
         internals.copy_direction(metric, self)
 
+    @internals.keeping_weights
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         y_pred = as_tensor(y_pred)
         mask = _mask_on(y_pred)

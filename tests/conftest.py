@@ -82,6 +82,8 @@ def force_gpu(monkeypatch):
         keras_rnn = importlib.import_module(f"keras.src.backend.{backend}.rnn")
         monkeypatch.setattr(keras_rnn, "_is_gpu_available", lambda: True)
         monkeypatch.setattr(f"{module}.{name}", counted)
+        if backend == "jax":
+            monkeypatch.setattr("keras_seqlayers.lstm.accelerators.on_jax.CUDNN_PLATFORM", "cpu")
         return calls
 
     return force

@@ -1,5 +1,7 @@
 """Stand-ins for cuDNN's kernels, so that the code around them runs on a CPU."""
 
+import functools
+
 
 def cudnn_rnn(input, input_h, input_c, params, rnn_mode, sequence_lengths, time_major, **_):
     """One batch-major layer, by the equations in cuDNN's manual."""
@@ -28,7 +30,30 @@ def cudnn_rnn(input, input_h, input_c, params, rnn_mode, sequence_lengths, time_
 
 
 def jax_lstm(x, h, c, weights, lengths, **options):
+    """Like the real primitive, it has a gradient but no batching rule."""
     from jax.experimental import rnn
 
     sizes = [options[key] for key in ("input_size", "hidden_size", "num_layers", "bidirectional")]
+    x = jax_primitive().bind(x)
     return rnn.lstm_ref(x, h, c, *rnn.unpack_lstm_weights(weights, *sizes), lengths, **options)
+
+
+LOWERS = {"on_a_cpu": True}
+
+
+@functools.cache
+def jax_primitive():
+    from jax.extend.core import Primitive
+    from jax.interpreters import ad, mlir
+
+    def lower(context, x):
+        if not LOWERS["on_a_cpu"]:
+            raise NotImplementedError("MLIR translation rule for cuDNN not found for platform cpu")
+        return [x]
+
+    primitive = Primitive("cudnn")
+    primitive.def_impl(lambda x: x)
+    primitive.def_abstract_eval(lambda x: x)
+    ad.deflinear2(primitive, lambda upstream, x: [primitive.bind(upstream)])
+    mlir.register_lowering(primitive, lower)
+    return primitive

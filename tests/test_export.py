@@ -242,3 +242,38 @@ def test_litert_with_int8_weights(tmp_path):
     )
     assert_close(interpreted(path.read_bytes())(*arrays), expected, 3e-2)
     assert path.stat().st_size < 2 * model.count_params()
+
+
+only_on_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="tf2onnx")
+
+
+@only_on_tensorflow
+def test_an_opset_that_lacks_our_ops_is_refused(tmp_path):
+    model = keras.Sequential([keras.Input((None, 2)), ksl.BlockLSTM(2)])
+    model(np.ones((1, 2, 2)))
+    with pytest.raises(ValueError, match="opset 11"):
+        model.export(tmp_path / "model.onnx", format="onnx", opset_version=9, verbose=False)
+
+
+@only_on_tensorflow
+def test_a_users_own_handler_for_print_stays(tmp_path, monkeypatch):
+    import onnx
+    import tensorflow as tf
+    from tf2onnx.handler import tf_op
+
+    seen = []
+
+    def drop(ctx, node, **_):
+        seen.append(node.get_attr_value("message"))
+        node.type = "Identity"
+        ctx.replace_inputs(node, node.input[:1])
+
+    monkeypatch.setitem(tf_op.get_opsets()[""][1], "Print", (drop, {}))
+    printing = keras.layers.Lambda(
+        lambda x: tf.raw_ops.Print(input=x, data=[x], message="own", first_n=0), lambda s: s
+    )
+    model = keras.Sequential([keras.Input((None, 2)), printing, ksl.BlockLSTM(2)])
+    model(np.ones((1, 2, 2)))
+    model.export(tmp_path / "model.onnx", format="onnx", verbose=False)
+    assert seen == [b"own"]
+    assert "LSTM" in {node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node}

@@ -115,7 +115,13 @@ def convert_graph(
         labels = list(map(graph.label, graph.outputs))
         tensors = connect(inputs, layered, labels, rows_first=rows_first, independent=independent)
         options = {"whole_batch": not independent, "rows_first": rows_first, "constants": constants}
-        model = Model(*tensors, name="imported", is_import=True, **options)
+        model = Model(
+            *tensors,
+            name="imported",
+            is_import=True,
+            narrow_inputs=lowered.narrow_inputs,
+            **options,
+        )
 
     changes += tuple(sized.changes)
     if filled := [v.name for v in walk(outputs) if v.params.get("is_filled") and v["trainable"]]:

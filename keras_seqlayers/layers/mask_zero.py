@@ -34,9 +34,10 @@ class MaskZero(Wrapper):
 
     Args:
         layer: Any layer or model that takes sequences, or None to return the masked input.
-        mask_value: The padding value, compared in the input's own dtype. NaN matches NaN. None
-            uses the incoming mask only: choose that within a model, where a real step may well
-            be zero. With several inputs, this may be a list or dict with a value for each.
+        mask_value: The padding value, compared in the input's own dtype. NaN matches NaN. By
+            default a sequence that has a mask keeps it, and in any other zero is padding. None
+            never looks at values. With several inputs, this may be a list or dict with a value
+            for each.
         data_format: `"channels_last"`, `"channels_first"` or `"time_major"`. By default the
             wrapped layer's, else `"channels_last"`.
         time_axis: The axis of time, where no `data_format` has it, such as 3 for the width of
@@ -60,7 +61,7 @@ class MaskZero(Wrapper):
     def __init__(
         self,
         layer: Layer | None = None,
-        mask_value: Any = 0.0,
+        mask_value: Any = "auto",
         *,
         data_format: str | None = None,
         time_axis: int | None = None,
@@ -75,7 +76,10 @@ class MaskZero(Wrapper):
         super().__init__(
             layer, "channels_last" if time_axis else resolve_format(layer, data_format), **kwargs
         )
-        self.mask_value = tree.map_structure(_checked_value, mask_value)
+        self.searches_masked = not (isinstance(mask_value, str) and mask_value == "auto")
+        self.mask_value = (
+            tree.map_structure(_checked_value, mask_value) if self.searches_masked else 0.0
+        )
         self.time_axis = time_axis
         self.keep_mask = bool(keep_mask)
         self.return_state = getattr(layer, "return_state", False)
@@ -112,9 +116,11 @@ class MaskZero(Wrapper):
             max(self._axes) == 1 and not keras.backend.is_float_dtype(x.dtype) and x.shape[1] != 1
         )
 
-    def found_padding(self, inputs: Any) -> Tensor | None:
+    def found_padding(self, inputs: Any, is_masked: bool) -> Tensor | None:
         value, first = self._values(inputs)[0], tree.flatten(inputs)[0]
-        return None if value is None else masks.steps_other_than(value, first, self._axes)
+        if value is None or (is_masked and not self.searches_masked):
+            return None
+        return masks.steps_other_than(value, first, self._axes)
 
     def follow_time(self, site: Site) -> Step:
         specs = tree.flatten(site.args[0])
@@ -126,11 +132,15 @@ class MaskZero(Wrapper):
         inner, partners = self._plan_layer(site, renamed, narrowings)
         layouts = inner.gives if inner else [renamed.get(spec, spec).layout for spec in specs]
 
+        def real_in(call: Call, spec: Spec) -> Tensor:
+            own = spec.layout.timelines.get(self._axes[1])
+            if own and not (self.searches_masked or own.is_unsearched):
+                return call.run.mask(own.home)
+            return masks.steps_other_than(values[spec], call.values[spec], self._axes)
+
         def run(call: Call) -> Any:
             run = call.run
-            found = {
-                s: masks.steps_other_than(v, call.values[s], self._axes) for s, v in values.items()
-            }
+            found = {spec: real_in(call, spec) for spec in values}
             for spec, narrowed in narrowings.items():
                 narrowed.apply(
                     run, reduce(ops.logical_or, (found[other] for other in partners[spec]))
@@ -180,7 +190,7 @@ class MaskZero(Wrapper):
         values = tree.map_structure(
             lambda v: v if v is None or math.isfinite(v) else str(v), self.mask_value
         )
-        config = {**super().get_config(), "mask_value": values}
+        config = {**super().get_config(), "mask_value": values if self.searches_masked else "auto"}
         if self.time_axis:
             config |= {"data_format": None, "time_axis": self.time_axis}
         return config if self.keep_mask else config | {"keep_mask": False}
@@ -188,7 +198,7 @@ class MaskZero(Wrapper):
     @classmethod
     def arguments_from_config(cls, config: dict[str, Any]) -> dict[str, Any]:
         values = tree.map_structure(
-            lambda v: float(v) if isinstance(v, str) else v, config["mask_value"]
+            lambda v: float(v) if isinstance(v, str) and v != "auto" else v, config["mask_value"]
         )
         return {**super().arguments_from_config(config), "mask_value": values}
 

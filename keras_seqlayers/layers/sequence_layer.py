@@ -8,11 +8,14 @@ from keras import ops, tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.layers.lstm_checks import check_lengths
-from keras_seqlayers.padding import masks, nested, upstream
+from keras_seqlayers.padding import masks, nested, unwrapped, upstream
 from keras_seqlayers.padding.boundary import Boundary, carries_mask
+from keras_seqlayers.padding.errors import describe
 from keras_seqlayers.padding.formats import AXES, length_mask, mask_axes, mask_format
 from keras_seqlayers.padding.plans import activity_loss
+from keras_seqlayers.padding.run import is_in_plan
 from keras_seqlayers.padding.steps import Site, Step, tensors_in
+from keras_seqlayers.padding.stock import entry_padding_value
 from keras_seqlayers.padding.timelines import BATCH, GIVEN, Axis, Layout, Timeline
 from keras_seqlayers.saved_format import VersionedLayer
 from keras_seqlayers.types import Tensor
@@ -37,7 +40,7 @@ class SequenceLayer(VersionedLayer):
         """The axes of an input that those of its mask, nested or not, stand for."""
         return mask_axes(self.data_format, rank)
 
-    def found_padding(self, inputs: Any) -> Tensor | None:
+    def found_padding(self, inputs: Any, is_masked: bool) -> Tensor | None:
         """The (batch, time) mask of the steps that the layer finds real by their values."""
         return None
 
@@ -45,6 +48,7 @@ class SequenceLayer(VersionedLayer):
         """The mask that was passed, else the one that `sequence` has or had."""
         return masks.any_mask_of(sequence) if given is None else given
 
+    @internals.keeping_weights
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Keras passes a mask on only if it came by keyword.
         names = self.call_signature_parameters
@@ -58,6 +62,8 @@ class SequenceLayer(VersionedLayer):
             return self._call_in_graph(inputs, kwargs)
         if (lost := nested.mask_in_nested_model(self)) is not None:
             kwargs["mask"] = lost
+        if self.format_version > 1 and not self._has_mask(inputs, kwargs):
+            unwrapped.refuse_lost_mask(describe(self))
         if self.activity_regularizer is None:
             outputs = super().__call__(inputs, **self.keras_arguments(kwargs))
         else:
@@ -66,6 +72,14 @@ class SequenceLayer(VersionedLayer):
             if (mask := masks.mask_of(output)) is not None:
                 masks.vouch_for(output, mask)
         return outputs
+
+    def _has_mask(self, inputs: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether the call says which steps are real, or the layer finds out."""
+        given = [kwargs.get(key) for key in (*_MASK_ARGUMENTS, "sequence_length")]
+        if is_in_plan() or entry_padding_value(self) is not None:
+            return True
+        carried = (masks.any_mask_of(x) for x in tensors_in(inputs))
+        return any(each is not None for each in (*tree.flatten(given), *carried))
 
     def keras_arguments(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keyword arguments in the form that `call` takes."""
@@ -135,7 +149,7 @@ class SequenceLayer(VersionedLayer):
         first, axes = tree.flatten(inputs)[0], AXES[self.data_format]
         sizes = [ops.shape(first)[axis] for axis in axes]
         mask = self.mask_on(first, tree.flatten(kwargs.get("mask"))[0])
-        found = [self.found_padding(inputs)]
+        found = [self.found_padding(inputs, mask is not None)]
         if mask is not None:
             found.append(
                 masks.any_except(ops.cast(mask, "bool"), AXES[mask_format(self.data_format)])

@@ -11,7 +11,7 @@ from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.formats import AXES, mask_format, reformat_shape
 from keras_seqlayers.padding.rules.merging import Merging, check_rows, real_by_value
 from keras_seqlayers.padding.steps import Site, Step, is_tensor
-from keras_seqlayers.padding.stock import input_format
+from keras_seqlayers.padding.stock import entry_padding_value, input_format
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.types import Shape, Tensor
 
@@ -73,10 +73,12 @@ class TimeDistributedFF(Wrapper):
             mask = ops.zeros(grid, "bool")  # so that no statistic is taken over nothing
         return super().run(inputs, mask, training, kwargs)
 
-    def found_padding(self, inputs: Any) -> Tensor | None:
-        return real_by_value(
-            self.layer, tree.flatten(inputs), AXES[self.data_format], self.mask_zero
-        )
+    def found_padding(self, inputs: Any, is_masked: bool) -> Tensor | None:
+        flat = tree.flatten(inputs)
+        mask = masks.any_mask_of(flat[0]) if is_masked else None
+        is_nested = mask is not None and len(mask.shape) > 2
+        value = entry_padding_value(self.layer, is_nested) if len(flat) == 1 else None
+        return real_by_value(value, flat, AXES[self.data_format], self.mask_zero)
 
     def layer_input_shape(self, input_shape: Any) -> Any:
         return tree.map_shape_structure(self._step_shape, input_shape)

@@ -62,7 +62,7 @@ class Container(SequenceLayer):
         grids = [next((t.grid for t in x.timelines.values()), None) for x in layouts]
         if isinstance(first, keras.KerasTensor) or not {GIVEN, GIVEN.mirror} & set(grids):
             return None
-        found = self.found_padding(inputs)
+        found = self.found_padding(inputs, masks.masks_for(inputs, mask)[0] is not None)
         found = (
             ops.transpose(found)
             if found is not None and self.data_format == "time_major"

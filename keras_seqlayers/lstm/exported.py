@@ -17,6 +17,7 @@ def run(
     cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
 ) -> tuple[Tensor | None, State]:
     """`portable.run`, with no more in its loop than the caller needs."""
+    export.refuse_old_opset()
     cleared = portable.cleared(x, real)
     if real is not None and needs.sequence and not needs.final_c:
         # Moving the steps once costs less than choosing at each whether to hold the state.

@@ -4,10 +4,12 @@ Each result of the loop passes through a `Print` that never prints, whose data a
 arguments. So the trace still runs in TensorFlow, and plainer carriers are optimised away.
 """
 
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 from onnx import TensorProto
+from tf2onnx import constants
 from tf2onnx.handler import tf_op
 
 from keras_seqlayers import export
@@ -24,6 +26,7 @@ def offer(
     cell: Cell, x: Tensor, real: Tensor | None, state: State, y: Tensor, final: State, needs: Needs
 ) -> tuple[Tensor | None, State]:
     """`y` and `final`, which the loop has computed from the other arguments."""
+    _register()
     steps, batch = tf.shape(x)[0], tf.shape(x)[1]
     packing = None if real is None else Packing(real)
     lengths = tf.fill([batch], steps) if packing is None else packing.lengths
@@ -71,27 +74,35 @@ def _carried(results: list[Tensor], arguments: list[Tensor]) -> list[Tensor]:
     ]
 
 
-@tf_op("Print")
-class _Handler:
-    @classmethod
-    def version_7(cls, ctx: Any, node: Any, **_: Any) -> None:
-        if (message := node.get_attr_value("message")) not in _MESSAGES:
-            raise ValueError(f"ONNX has no op for {node.name!r} (Print).")
-        arguments = node.input[1:]
-        units = ctx.get_shape(arguments[2])[-1]
-        readers = ctx.find_output_consumers(arguments[0])
-        made = [each for each in readers if each.type == "LSTM" and each.input == arguments]
-        op = (
-            made[0]
-            if made
-            else ctx.make_node(
-                "LSTM",
-                arguments,
-                {"hidden_size": units},
-                output_count=3,
-                shapes=[[-1, 1, -1, units], [1, -1, units], [1, -1, units]],
-                dtypes=[TensorProto.FLOAT] * 3,
-            )
-        )
-        ctx.replace_all_inputs(node.output[0], op.output[_MESSAGES.index(message)])
-        ctx.remove_node(node.name)
+def _register() -> None:
+    """tf2onnx has one handler of an op for the whole process, so ours hands others' nodes on."""
+    tables = tf_op.get_opsets().setdefault(constants.ONNX_DOMAIN, [{}])
+    tables[0].setdefault("Print", (_unsupported, {}))
+    for table in tables:
+        theirs, options = table.get("Print", (None, {}))
+        if theirs is not None and getattr(theirs, "func", None) is not _handle:
+            table["Print"] = partial(_handle, theirs), options
+
+
+def _unsupported(ctx: Any, node: Any, **_: Any) -> None:
+    raise ValueError(f"ONNX has no op for {node.name!r} (Print).")
+
+
+def _handle(theirs: Any, ctx: Any, node: Any, **options: Any) -> None:
+    if (message := node.get_attr_value("message")) not in _MESSAGES:
+        theirs(ctx, node, **options)
+        return
+    arguments = node.input[1:]
+    units = ctx.get_shape(arguments[2])[-1]
+    readers = ctx.find_output_consumers(arguments[0])
+    op = next((each for each in readers if each.type == "LSTM" and each.input == arguments), None)
+    op = op or ctx.make_node(
+        "LSTM",
+        arguments,
+        {"hidden_size": units},
+        output_count=3,
+        shapes=[[-1, 1, -1, units], [1, -1, units], [1, -1, units]],
+        dtypes=[TensorProto.FLOAT] * 3,
+    )
+    ctx.replace_all_inputs(node.output[0], op.output[_MESSAGES.index(message)])
+    ctx.remove_node(node.name)

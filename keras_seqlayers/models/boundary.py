@@ -59,6 +59,7 @@ def _real_in(
         follows,
         extents,
         None if logits is None else run.move(logits, layout, layout.home),
+        layout.is_softmax,
     )
 
 

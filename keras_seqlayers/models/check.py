@@ -9,13 +9,22 @@ from keras import tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.losses import CTC
+from keras_seqlayers.models.model import Model
 from keras_seqlayers.models.paddings import Padding, paddings, sequences_of
 from keras_seqlayers.models.traces import Result, Trace, outputs_of, trace
 from keras_seqlayers.padding.errors import PaddingError, describe
 
 _REMEDY = (
     "`from_keras(model)` protects a Sequential or Functional model, and `MaskZero(model)` any "
-    "model. The first needs the model to mask its padding, as `Masking` does."
+    "model. Give either the `mask_value` if the model does not mask that padding itself."
+)
+_REMEDY_FOR_SCORES = (
+    "A plain Keras model may lose its mask, and many losses and metrics apply none. Compile "
+    "`from_keras(model)` in its place."
+)
+_REMEDY_FOR_OURS = (
+    "The model does not take that for padding. Give it a layer that masks this value, such as "
+    "`MaskZero`, or check it with the `mask_value` that it does mask."
 )
 
 
@@ -109,9 +118,10 @@ class _Check:
                 trace(self.model, self.x), trace(self.model, x), padding
             )
             size = f"by {change:.2g} times its largest value" if change < np.inf else "altogether"
+            is_ours = isinstance(self.model, Model) and not self.model.is_import
             raise PaddingError(
                 f"Padding changes the result of {describe(culprit)}. With {padding}, the model's "
-                f"output changes {size}. {_REMEDY}"
+                f"output changes {size}. {_REMEDY_FOR_OURS if is_ours else _REMEDY}"
             )
         if self.scores is not None:
             self._compare_scores(padding, self._scores(x, self._targets(padding, results), outputs))
@@ -168,7 +178,5 @@ class _Check:
             if not np.allclose(scores[name], expected, self.tolerance, self.tolerance / 100):
                 raise PaddingError(
                     f"Padding changes {name!r}, though not the model's outputs: with {padding} it "
-                    f"is {scores[name].round(6)} for {expected.round(6)}. Either an output has "
-                    f"lost its mask, or {name!r} does not apply masks. Use `from_keras` for the "
-                    "first, and `metrics.Masked` or `losses.CTC` for the second."
+                    f"is {scores[name].round(6)} for {expected.round(6)}. {_REMEDY_FOR_SCORES}"
                 )

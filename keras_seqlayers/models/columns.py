@@ -96,13 +96,18 @@ def is_rows(data: Any) -> bool:
 
 
 def read_column(
-    name: str, data: Any, shape: Shape | None = None, dtype: str | None = None, like: Shape = ()
+    name: str,
+    data: Any,
+    shape: Shape | None = None,
+    dtype: str | None = None,
+    like: Shape | None = (),
 ) -> Column:
     """Checks and converts the rows.
 
     Args:
         shape: That of a row, with None for each time axis, if it is declared.
-        like: Otherwise, a shape whose None entries say where time is.
+        like: Otherwise, a shape whose None entries say where time is. With None it is the
+            first axis, but for plain vectors of floats, which are features.
     """
     if not is_rows(data):
         if not hasattr(data, "shape") or not len(data.shape):
@@ -112,8 +117,12 @@ def read_column(
     if not rows:
         raise ValueError(f"{name} has no rows.")
     rows = [_converted(name, index, row) for index, row in enumerate(rows)]
-    shape = _shape_of(rows, like) if shape is None else shape
     dtype = dtype or _dtype_of(rows)
+    if like is None:
+        like = (
+            () if "float" in dtype and all(np.ndim(x) == 1 for x in _arrays_in(rows)) else (None,)
+        )
+    shape = _shape_of(rows, like) if shape is None else shape
     read = [_read_row(name, index, row, shape, dtype) for index, row in enumerate(rows)]
     arrays, inner = [array for array, _ in read], [masks for _, masks in read]
     if time_axes := tuple(axis + 1 for axis, size in enumerate(shape) if size is None):

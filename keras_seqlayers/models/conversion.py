@@ -13,11 +13,14 @@ from keras_seqlayers.layers.time_distributed import TimeDistributedFF
 from keras_seqlayers.layers.wrapper import Wrapper
 from keras_seqlayers.models.copies import WRAP_INSTEAD, blank_copy, copy_state
 from keras_seqlayers.models.model import Model
+from keras_seqlayers.models.paddings import masking_for
 from keras_seqlayers.models.sequential import Sequential
 from keras_seqlayers.models.traits import overrides
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.errors import describe
+from keras_seqlayers.padding.errors import PaddingError, describe
 from keras_seqlayers.padding.graphs import nodes_before
+from keras_seqlayers.padding.planner import Planner
+from keras_seqlayers.padding.steps import Spec
 from keras_seqlayers.padding.stock import stock_class
 
 _MODEL_METHODS = {
@@ -35,20 +38,24 @@ _LSTM_OPTIONS = [
 ]
 
 
-def from_keras(model: keras.Model) -> keras.Model:
+def from_keras(model: keras.Model, mask_value: Any = "auto") -> Model:
     """Returns a copy of `model` whose results padding cannot change.
 
     The copy has the same weights and layer names, and the same results on data without padding.
     Our layers take the place of `LSTM`, `Bidirectional`, `TimeDistributed` and `Masking` where
     they compute the same. All other layers stay, and are protected as `MaskZero` protects them.
-    Padding is what the model already masks, with `Masking` or `Embedding(mask_zero=True)`, or
-    what a `mask` argument says. `model` is left as it was, and the copy is not compiled.
+    `model` is left as it was, and the copy is not compiled.
 
     Args:
         model: A built Sequential or Functional model.
+        mask_value: By default, padding is what the model masks, with `Masking` or
+            `Embedding(mask_zero=True)`. For a model that masks no steps, give the value that its
+            inputs are padded with, or a list with a value for each input. Give None if it will get
+            lists of rows, a `mask` argument or no padding.
 
     Raises:
-        PaddingError: If padding would reach a layer that cannot be protected.
+        PaddingError: If padding would reach a layer that cannot be protected, or if the model masks
+            no steps and has no `mask_value`.
 
     Example:
         >>> stages = [keras.layers.Masking(), keras.layers.GlobalMaxPooling1D()]
@@ -66,12 +73,36 @@ def from_keras(model: keras.Model) -> keras.Model:
             "`model` must be a Sequential or Functional model with no `call` or training step of "
             f"its own. {WRAP_INSTEAD} Received: model={model!r}"
         )
-    conversion = _Conversion()
+    is_stated = not (isinstance(mask_value, str) and mask_value == "auto")
+    if not is_stated and not _masks_steps(model):
+        raise PaddingError(
+            f"{describe(model)} masks no steps, so padding would change its copy's results too. "
+            "Pass the value that its inputs are padded with, as in `from_keras(model, "
+            "mask_value=0)`, or `mask_value=None` for lists of rows or data without padding."
+        )
+    conversion = _Conversion(is_stated)
     with masks.keeping_masks():
         copy = conversion.layer(model)
     copy_state(list(conversion.pairs.values()))
-    copy.check_rules()
+    if is_stated and mask_value is not None:
+        copy.mask_inputs(**masking_for(copy, mask_value))
+    try:
+        copy.check_rules()
+    except PaddingError as error:
+        if is_stated or not conversion.masks_pixels:
+            raise
+        raise PaddingError(
+            f"{describe(model)} masks single pixels and not steps, which its later layers cannot "
+            "follow. Pass the padding value, as in `from_keras(model, mask_value=0)`."
+        ) from error
     return copy
+
+
+def _masks_steps(model: Any) -> bool:
+    """Whether any layer finds padding along time, or is told of it by another."""
+    graph, planner = internals.graph_of(model), Planner(lambda _: None)
+    planner.plan(model, [tree.map_structure(Spec.of, internals.input_structure(graph))], {})
+    return bool(planner.masking)
 
 
 def _is_plain_graph(model: Any) -> bool:
@@ -81,7 +112,8 @@ def _is_plain_graph(model: Any) -> bool:
 class _Conversion:
     """Converts each layer once, so that a shared one stays shared."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_stated: bool) -> None:
+        self.is_stated, self.masks_pixels = is_stated, False
         self.pairs: dict[int, tuple[Any, Any]] = {}  # each layer comes after those that it holds
 
     def _graph(self, model: Any) -> Any:
@@ -90,7 +122,7 @@ class _Conversion:
         nodes = nodes_before(graph.outputs, lambda tensor: id(tensor) in made)
         if internals.keras_sequential(model) is not None:
             stages = [self.layer(node.op, node.args[0]) for node in nodes]
-            return Sequential([*made.values(), *stages], name=model.name)
+            return _with_masking(model, Sequential([*made.values(), *stages], name=model.name))
 
         def converted(structure: Any) -> Any:
             return tree.map_structure(lambda leaf: made.get(id(leaf), leaf), structure)
@@ -103,7 +135,8 @@ class _Conversion:
         ends = internals.input_structure(graph), internals.output_structure(graph)
         order = [layer.name for layer in model.layers]
         constants = getattr(model, "constants", None) if isinstance(model, Model) else None
-        return Model(*map(converted, ends), name=model.name, layer_order=order, constants=constants)
+        copy = Model(*map(converted, ends), name=model.name, layer_order=order, constants=constants)
+        return _with_masking(model, copy)
 
     def layer(self, layer: Any, inputs: Any = None) -> Any:
         if id(layer) not in self.pairs:
@@ -130,11 +163,21 @@ class _Conversion:
             return (TimeDistributedFF if merges else kind)(self.layer(layer.layer), **common)
         if kind is layers.Masking and _masks_whole_steps(layer, inputs):
             return MaskZero(mask_value=layer.mask_value, **common)
+        if kind is layers.Masking and getattr(inputs, "ndim", 3) != 3:
+            self.masks_pixels = True
+            if self.is_stated:  # the stated value masks whole steps in its place
+                return layers.Activation("linear", dtype=layer.dtype_policy, name=layer.name)
         if isinstance(layer, Wrapper) and layer.layer is not None:
             config = internals.variant(layer, layer=None).get_config()
             del config["format_version"]
             return kind(**kind.arguments_from_config(config) | {"layer": self.layer(layer.layer)})
         return blank_copy(layer)
+
+
+def _with_masking(model: Any, copy: Model) -> Model:
+    if isinstance(model, Model) and model.masking:
+        copy.mask_inputs(**model.masking)
+    return copy
 
 
 def _input_like(x: keras.KerasTensor) -> keras.KerasTensor:

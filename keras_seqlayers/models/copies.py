@@ -10,7 +10,10 @@ from keras import layers, ops
 from keras_seqlayers import internals
 from keras_seqlayers.padding.errors import describe
 
-WRAP_INSTEAD = "`MaskZero(model, mask_value=None)` protects a model without copying it."
+WRAP_INSTEAD = (
+    "`MaskZero(model, mask_value=value)`, with the value that the inputs are padded with, protects "
+    "a model without copying it."
+)
 
 
 def blank_copy(layer: Any) -> Any:
@@ -29,11 +32,15 @@ def blank_copy(layer: Any) -> Any:
             config["activation"] = activation  # as a config, a lambda loses its globals
         with keras.saving.custom_object_scope(known):
             return type(layer).from_config(config)
-    except Exception as error:  # a custom layer's config can fail in any way
-        raise ValueError(
-            f"{describe(layer)} cannot be copied from its config. Give it a `get_config` and a "
-            f"`from_config`, as saving needs too. Or: {WRAP_INSTEAD}"
-        ) from error
+    except Exception:  # a custom layer's config can fail in any way, and it may have none
+        return internals.twin(layer, _built_copy)
+
+
+def _built_copy(layer: Any) -> Any:
+    copy = blank_copy(layer)
+    if layer.built and not copy.built:
+        copy.build_from_config(layer.get_build_config())
+    return copy
 
 
 def copy_state(pairs: list[tuple[Any, Any]]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,7 @@ class Data:
     """The inputs, and any targets and weights, with a `Column` in place of each tensor."""
 
     parts: tuple[Any, ...]
+    start: int = 0  # the place of its first row in what the user passed
 
     def __post_init__(self) -> None:
         first = self.columns[0]
@@ -37,7 +38,8 @@ class Data:
         return len(self.columns[0])
 
     def __getitem__(self, rows: slice) -> "Data":
-        return replace(self, parts=_map_columns(lambda column: column[rows], self.parts))
+        parts = _map_columns(lambda column: column[rows], self.parts)
+        return Data(parts, self.start + (rows.start or 0))
 
     @cached_property
     def columns(self) -> list[Column]:
@@ -82,14 +84,11 @@ class Data:
                 "rows": len(rows) / len(self),
                 "steps": column.steps[rows].sum() / max(column.total_steps, 1),
             }
-            return Padded(
-                values,
-                masks,
-                {
-                    k: np.full(len(rows), v * among if among else 1, "float32")
-                    for k, v in shares.items()
-                },
-            )
+            factors = {
+                key: np.full(len(rows), share * among if among else 1, "float32")
+                for key, share in shares.items()
+            }
+            return Padded(values, masks, factors | {"index": (rows + self.start).astype("int32")})
 
         inputs, *others = self.parts
         return (
@@ -112,7 +111,9 @@ def read_data(
     """The data as columns, or None if it holds only what Keras takes itself."""
     if not (isinstance(x, dict) or is_rows(x) or is_array(x)):
         return None  # a dataset or a generator
-    if _are_arrays(y) and _are_arrays(sample_weight) and not _has_rows(model, x, y):
+    model.check_inputs(x)
+    is_plain = y is None or not model.names_rows
+    if is_plain and _are_arrays(y) and _are_arrays(sample_weight) and not _has_rows(model, x, y):
         count = next((array.shape[:1] for array in tree.flatten(x) if array is not None), ())
         others = (part for part in (y, sample_weight) if part is not None)
         if not count or not any(_is_one_column(model, part, count[0]) for part in others):
@@ -165,7 +166,7 @@ def _map_inputs(model: Any, name: str, x: Any, y: Any, read: Callable[..., Any])
             return {key: undeclared(f"{name}[{key!r}]", part[key], False) for key in part}
         if is_structure:
             return tuple(undeclared(f"{name}[{i}]", each, False) for i, each in enumerate(part))
-        return None if part is None else read(name, part, like=(None,))
+        return None if part is None else read(name, part, like=None)
 
     if declared is None:
         return undeclared(name, x, isinstance(x, list | tuple) and _lists_inputs(model, x, y))

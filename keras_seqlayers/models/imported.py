@@ -8,6 +8,7 @@ import numpy as np
 from keras import ops, tree
 
 from keras_seqlayers import internals
+from keras_seqlayers.faults import has_values
 from keras_seqlayers.runtime.cut_guard import refuse_rows
 from keras_seqlayers.runtime.graph_ops import GraphOps
 
@@ -81,3 +82,28 @@ def refuse_cutting(method: str, data: Any, batch_size: int | None) -> None:
             f"`{_ON_BATCH[method]}`. If the graph was imported with `batch_first=False`, the "
             f"default may help. Received: arrays of shapes {shapes}"
         )
+
+
+def check_range(model: Any, x: Any) -> None:
+    """Raises for a 64-bit value that the model would change. JAX narrows it before any layer."""
+    if not model.narrow_inputs or not (isinstance(x, dict) or are_arrays(x)):
+        return
+    flat = internals.flat_inputs(model, x)
+    for index in model.narrow_inputs if len(flat) == len(model.inputs) else ():
+        if str(getattr(flat[index], "dtype", "")).rstrip("'>").endswith("64") and has_values(
+            flat[index]
+        ):
+            values = (
+                ops.convert_to_numpy(flat[index])
+                if ops.is_tensor(flat[index])
+                else np.asarray(flat[index])
+            )
+            with np.errstate(over="ignore", invalid="ignore"):
+                narrowed = values.astype("float32" if values.dtype.kind == "f" else "int32")
+                is_lost = np.abs(narrowed - values) > 0.5
+            if is_lost.any():
+                raise ValueError(
+                    f"The input {model.inputs[index].name!r} is kept in 32 bits, which cannot hold "
+                    f"{values[is_lost][0]}. Ids and lengths must be below 2**31. For a network on "
+                    "larger numbers, such as times, take their differences or subtract an offset."
+                )

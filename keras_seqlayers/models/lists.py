@@ -1,5 +1,6 @@
 """Runs a model on lists of rows: checks them, batches them, and takes the padding off again."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from keras_seqlayers import internals
 from keras_seqlayers.models import batching, traits
 from keras_seqlayers.models.data import Data, Sizes
 from keras_seqlayers.models.step import Padded, SameLength, Step, map_padded
+from keras_seqlayers.padding.errors import PaddingError
 from keras_seqlayers.padding.opaque.sandbox import leaving_no_trace
 from keras_seqlayers.padding.stock import inner_padding_value
 
@@ -35,6 +37,19 @@ class Job:
         self.rehearsal = Step(model)
         if scored or sum(bool(x.time_axes) for x in data.inputs) > 1 or not model.built:
             self._check()
+
+    def on(self, data: Data, batch_size: int | None) -> "Job":
+        """The same for a part of the data, which needs no check of its own."""
+        job = copy.copy(self)
+        job.data, job.batch_size = data, batch_size or DEFAULT_BATCH_SIZE
+        job.lengths = data.input_lengths.sum(axis=1)
+        return job
+
+    def first(self, steps: int | None, batch_size: int | None) -> "Job":
+        """As in Keras, `steps` takes the first rows. With no `batch_size` it takes them all."""
+        return (
+            self.on(self.data[: steps * batch_size], batch_size) if steps and batch_size else self
+        )
 
     def batch(self, rows: np.ndarray, among: int = 0) -> Any:
         return self.data.batch(rows, self.sizes, self.masked, among)
@@ -120,9 +135,21 @@ class Job:
         step = Step(self.model)
         try:
             self.rehearsal = step = self.model._rehearse(example, step, self.scored)
-        finally:  # a wrong length may well be why the rehearsal failed
-            for demand in dict.fromkeys(step.demands):
-                self._check_length(demand)
+        except Exception as error:  # each backend has its own kinds
+            self._check_lengths(step)  # a wrong one may well be the cause
+            if not step.outputs or isinstance(error, PaddingError) or len(self.data.parts) < 2:
+                raise
+            shapes = {column.name: column.shapes[0, 1:].tolist() for column in self.data.columns}
+            raise ValueError(
+                "The loss and the metrics cannot take these targets with the model's outputs, "
+                f"whose last sizes are {[y.shape[-1:] for y in step.outputs[-1]]}. Row 0 has the "
+                f"shapes {shapes}. The cause, on a padded batch: {error}"
+            ) from error
+        self._check_lengths(step)
+
+    def _check_lengths(self, step: Step) -> None:
+        for demand in dict.fromkeys(step.demands):
+            self._check_length(demand)
 
     def _check_length(self, demand: SameLength) -> None:
         column, (other, axis) = self.data.columns[demand.column], demand.other
@@ -167,10 +194,7 @@ class Job:
                 shapes.update(zip(each, ((1, *row.shape) for row in _rows_of(output)), strict=True))
         return np.array([shapes[row] for row in rows])[kinds.ravel()]
 
-    def predict(self, steps: int | None, callbacks: Any, verbose: Any) -> Any:
-        if steps:  # as in Keras, these are the first rows
-            first = self.data[: steps * self.batch_size]
-            return Job(self.model, first, self.batch_size, False).predict(None, callbacks, verbose)
+    def predict(self, callbacks: Any, verbose: Any) -> Any:
         order = self._order(self._may_sort(training=False), None)
         outputs = run_callbacks(
             self.model,

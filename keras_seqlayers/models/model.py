@@ -1,7 +1,9 @@
 """The model class, which keeps padding out of every result from the data to the printed metric."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -9,6 +11,7 @@ import numpy as np
 from keras import tree
 
 from keras_seqlayers import export, internals
+from keras_seqlayers.layers.mask_zero import MaskZero
 from keras_seqlayers.models import imported
 from keras_seqlayers.models.boundary import ModelBoundary, mask_on
 from keras_seqlayers.models.data import read_data
@@ -50,6 +53,7 @@ class Model(Trainer):
     """
 
     is_import = False
+    masking: dict[str, Any] | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Keras would make every base of this class Functional, for good, and so every subclass.
@@ -74,11 +78,14 @@ class Model(Trainer):
         """A subclass's `call`, which runs as custom code inside a wrapper does."""
 
         @export.uncompiled
-        def protected(inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        @internals.keeping_weights
+        def protected(*args: Any, **kwargs: Any) -> Any:
             if not self.built and internals.is_dry_run():
-                with real_steps.masks_from(all_real):
-                    return call(inputs, *args, **kwargs)
-            options = dict(zip(self.call_signature_parameters[1:], args, strict=False)) | kwargs
+                with real_steps.masks_from(all_real), masks.keeping_masks():
+                    return call(*args, **kwargs)
+            names = self.call_signature_parameters
+            options = dict(zip(names, args, strict=False)) | kwargs
+            inputs = options.pop(names[0])
             training = options.pop("training", internals.training_in_context())
             given = masks.masks_for(inputs, options.pop("mask", None))
             given = [
@@ -92,7 +99,7 @@ class Model(Trainer):
                 is_plain
                 or self._boundary.entry(self, plan_opaque, (inputs, options), spans).plan.is_plain
             ):
-                return self._noted(call(inputs, *args, **kwargs))
+                return self._noted(call(*args, **kwargs))
             return self._noted(
                 self._boundary.run(self, plan_opaque, (inputs, options), found, training)
             )
@@ -100,18 +107,46 @@ class Model(Trainer):
         return functools.wraps(call)(protected)
 
     @export.uncompiled
+    @internals.keeping_weights
     def _call_graph(self, inputs: Any, training: bool | None, mask: Any) -> Any:
         graph = internals.graph_of(self)
         given = tree.pack_sequence_as(inputs, masks.masks_for(inputs, mask))
         pairs = zip(*(internals.flat_inputs(graph, each) for each in (inputs, given)), strict=True)
         found = [mask_on(x, its) for x, its in pairs if x is not None]
         arguments: Any = internals.standard_inputs(graph, inputs), {}
-        return self._noted(self._boundary.run(self, plan_model, arguments, found, training))
+        return self._noted(self._boundary.run(self, self._plan, arguments, found, training))
+
+    def mask_inputs(self, mask_value: list[Any], time_axis: int) -> None:
+        """Has a graph's inputs searched for padding, as by a `MaskZero` around it."""
+        graph = internals.graph_of(self)
+        values = [value if value is None else float(value) for value in mask_value]
+        plain = internals.Functional(graph.inputs, internals.output_structure(graph))
+        # JSON has no NaN or infinity.
+        saved = [value if value is None or math.isfinite(value) else str(value) for value in values]
+        internals.set_untracked(
+            self,
+            masking={"mask_value": saved, "time_axis": time_axis},
+            mask_value=next(value for value in values if value is not None),
+            _search=SimpleNamespace(layer=MaskZero(plain, values, time_axis=time_axis)),
+        )
+
+    def _plan(self, site: steps.Site) -> steps.Step:
+        if self.masking is None:
+            return plan_model(site)
+        inputs = internals.flat_inputs(internals.graph_of(self), site.args[0])
+        plan = site.planner.plan(self._search.layer, [inputs], {})
+
+        def run(call: steps.Call) -> Any:
+            return plan(call.run, call.values, call.training)
+
+        return steps.Step(
+            plan.gives, run, {}, steps.Fill.ANYTHING, steps.Needs.KERAS_MASK, visits=()
+        )
 
     def check_rules(self) -> None:
         """Raises now what the first call of a graph would."""
         inputs = internals.graph_of(self).inputs
-        self._boundary.entry(self, plan_model, (inputs, {}), [None] * len(inputs))
+        self._boundary.entry(self, self._plan, (inputs, {}), [None] * len(inputs))
 
     def _noted(self, outputs: Any) -> Any:
         if (step := current_step()) and step.model is self:
@@ -136,6 +171,8 @@ class Functional(Model, internals.Functional):
         constants: Arrays by name, which are saved with the model.
         layer_order: The layers' names. Keras orders layers, and so weights, by their depth in the
             graph, which the masks that our layers wire in would change.
+        masking: The arguments of `mask_inputs`, if `from_keras` was given a `mask_value`.
+        narrow_inputs: The places of the 64-bit inputs whose values must fit in 32 bits.
         is_import: Whether it computes what another framework's file does, at padding too.
         whole_batch: Whether `predict` must run all rows at once, since they affect each other or
             axis 0 is not the batch. If the graph fixes the number of rows, it runs no other.
@@ -151,11 +188,14 @@ class Functional(Model, internals.Functional):
         # The base class reads `layers` before it takes attributes.
         internals.set_untracked(self, **options)
         Model.__init__(self, *args, **kwargs)
+        if self.masking:
+            self.mask_inputs(**self.masking)
         if internals.graph_of(self) is None:  # a subclass's `call` reaches it by `super().call`
             internals.set_untracked(self, _graph=Functional(self.input, self.output))
 
     constants: Mapping[str, np.ndarray]
     layer_order: Sequence[str]
+    narrow_inputs: Sequence[int]
     whole_batch: bool
     rows_first: bool
 
@@ -172,14 +212,24 @@ class Functional(Model, internals.Functional):
     def follow_time(self) -> steps.Rule:
         if self.is_import:
             raise AttributeError("An import runs as a plain Functional model does.")
-        return plan_model
+        return self._plan
 
+    @internals.keeping_weights
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         if self.is_import:
+            internals.check_inputs(self, inputs)
             return self._noted(super().call(inputs, training=training, mask=mask))
         if hasattr(self, "_graph"):
             return self._graph(inputs, training=training, mask=mask)
         return self._call_graph(inputs, training, mask)
+
+    def check_inputs(self, x: Any) -> None:
+        imported.check_range(self, x)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if args:
+            self.check_inputs(args[0])
+        return super().__call__(*args, **kwargs)
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not self.rows_first and imported.are_arrays(x):
@@ -221,6 +271,7 @@ class Functional(Model, internals.Functional):
         return super().predict_on_batch(x)
 
     def get_config(self) -> dict[str, Any]:
+        internals.refuse_legacy_format()
         options = self.options | {"constants": imported.constants_config(self.constants)}
         changed = {k: v for k, v in options.items() if (v or None) != (_DEFAULTS[k] or None)}
         return super().get_config() | changed
@@ -236,6 +287,8 @@ class Functional(Model, internals.Functional):
 _DEFAULTS: dict[str, Any] = {
     "constants": None,
     "layer_order": (),
+    "masking": None,
+    "narrow_inputs": (),
     "is_import": False,
     "whole_batch": False,
     "rows_first": True,

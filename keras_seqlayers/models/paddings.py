@@ -76,8 +76,38 @@ def sequences_of(model: Any, x: Any, mask_value: Any, time_axis: Any) -> list[In
             f"Received: x with shapes {[np.shape(array) for array in arrays]}"
         )
     values = list(map(_padding_value, readers))
+    if stated := getattr(model, "masking", None):
+        values = [
+            own if its is None else float(its)
+            for own, its in zip(values, stated["mask_value"], strict=True)
+        ]
     values = values if mask_value is None else _for_each("mask_value", mask_value, len(arrays))
     return list(map(Input, arrays, axes, values))
+
+
+def masking_for(model: Any, mask_value: Any) -> dict[str, Any]:
+    """The arguments of the `MaskZero` that finds padding of this value in a graph's inputs."""
+    inputs = internals.graph_of(model).inputs
+    names = internals.input_structure(internals.graph_of(model))
+    _, readers = _declared(model, names)
+    is_open = any(None in x.shape[1:] for x in inputs)
+    axes = [
+        _time_axis(x, x.shape, ops, is_open, len(inputs) == 1)
+        for x, ops in zip(inputs, readers, strict=True)
+    ]
+    values = _for_each("mask_value", mask_value, len(inputs))
+    if tree.is_nested(mask_value):  # which then says what is a sequence
+        axes = [
+            None if value is None else axis or 1 for value, axis in zip(values, axes, strict=True)
+        ]
+    if len(found := set(axes) - {None}) != 1 or 0 in found:
+        raise ValueError(
+            "`mask_value` needs inputs that have time on one axis, which has the size None or is "
+            "axis 1. Pass `mask_value=None`, and wrap the result as in `MaskZero(copy, mask_value, "
+            f"time_axis=...)`. Received: inputs of shapes {[x.shape for x in inputs]}"
+        )
+    values = [value if axis else None for value, axis in zip(values, axes, strict=True)]
+    return {"mask_value": values, "time_axis": found.pop()}
 
 
 def _for_each(name: str, value: Any, count: int) -> list[Any]:
@@ -111,7 +141,7 @@ def _declared(model: Any, x: Any) -> tuple[list[Any], list[list[Any]]]:
 
 
 def _time_axis(
-    array: np.ndarray, shape: Any, readers: list[Any], has_open_axis: bool, is_alone: bool
+    array: Any, shape: Any, readers: list[Any], has_open_axis: bool, is_alone: bool
 ) -> int | None:
     if array is None or len(shape) < 2 or (has_open_axis and None not in shape[1:]):
         return None
@@ -122,7 +152,7 @@ def _time_axis(
             return AXES[data_format][1]
     if has_open_axis:
         return shape.index(None, 1)
-    is_ids = array.dtype.kind != "f" and shape[1] > 1
+    is_ids = "float" not in str(array.dtype) and shape[1] > 1
     return 1 if len(shape) > 2 or is_ids or is_alone else None
 
 

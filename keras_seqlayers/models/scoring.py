@@ -1,13 +1,14 @@
 """What `Model.compile` puts in place of Keras's loss, loss tracker and metrics."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
 import keras
 from keras import ops, tree
 
-from keras_seqlayers import export, internals
-from keras_seqlayers.losses import CTC
+from keras_seqlayers import export, faults, internals
+from keras_seqlayers.losses import CTC, FAULTS
 from keras_seqlayers.metrics import Masked
 from keras_seqlayers.models.step import current_step
 from keras_seqlayers.models.targets import lined_up, real_in_output
@@ -16,6 +17,7 @@ from keras_seqlayers.padding.real_steps import RealSteps
 from keras_seqlayers.scoring import figures, readings
 from keras_seqlayers.scoring.batch import BY_STEP, Batch, Reading, as_tensor
 from keras_seqlayers.scoring.figures import Total
+from keras_seqlayers.scoring.probabilities import gives_logits
 from keras_seqlayers.types import Tensor
 
 
@@ -26,9 +28,14 @@ class _Share(keras.Metric):
         super().__init__(name="share")
         self.weight = weight
         self.sums = self.add_variable((2,), "zeros", name="sums")
+        # A subclass or a callback may compute the loss more often than it is tracked.
+        self.latest = self.add_variable((2,), "zeros", name="latest")
 
-    def update_state(self, total: Tensor, count: Tensor) -> None:
-        self.sums.assign_add(ops.stop_gradient(ops.cast(ops.stack([total, count]), self.dtype)))
+    def offer(self, result: Total) -> None:
+        self.latest.assign(ops.stop_gradient(ops.cast(ops.stack(result), self.dtype)))
+
+    def update_state(self) -> None:
+        self.sums.assign_add(self.latest)
 
     def result(self) -> Tensor:
         return Total(*ops.unstack(ops.convert_to_tensor(self.sums))).value
@@ -45,26 +52,54 @@ class _Report(keras.Metric):
         pass
 
 
+class Fault(keras.Metric):
+    """The first row whose labels CTC could not take. A compiled step cannot raise for it."""
+
+    def __init__(self) -> None:
+        super().__init__(name="fault")
+        self.found = self.add_variable((3,), "zeros", "float32", "only_first_replica", "found")
+
+    def note(self, row: Tensor, kind: Tensor, is_in_data: bool) -> None:
+        found = ops.cast(ops.stack([row, kind, ops.full_like(kind, is_in_data)]), "float32")
+        earlier = ops.convert_to_tensor(self.found)
+        self.found.assign(ops.where(earlier[1] > 0, earlier, found))
+
+    @staticmethod
+    def raise_for(found: Tensor) -> None:
+        row, kind, is_in_data = map(int, ops.convert_to_numpy(found))
+        if kind:
+            raise ValueError(f"Row {row}{'' if is_in_data else ' of a batch'} {FAULTS[kind - 1]}")
+
+
 class LossTracker(keras.Metric):
     """The loss of an epoch: each compiled loss over all its steps or rows, and the rest.
 
-    The rest is what regularisers and a subclass's `compute_loss` add. It is a mean over rows.
+    The rest is what regularisers add, which is a mean over rows. If a subclass has a hand in it,
+    it is more likely made of the first loss, and is weighed as that is.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_customised: bool) -> None:
         super().__init__(name="loss")
-        self.rest = _Share(1.0)
+        self.is_customised = is_customised
+        self.rest = self.add_variable((2,), "zeros", name="rest")
+        self.fault: Fault | None = None
         self.shares: list[_Share] = []
         self.compiled = self.add_variable((), "zeros", name="compiled")  # of the current step
 
     def update_state(self, loss: Tensor, sample_weight: Any = None) -> None:
-        rows = _rows_with_steps(1 if sample_weight is None else sample_weight, self.dtype)
-        rest = ops.mean(ops.cast(loss, self.dtype)) - self.compiled
-        self.rest.update_state(rest * rows, rows)
-        self.compiled.assign(ops.zeros((), self.dtype))
+        count = _rows_with_steps(1 if sample_weight is None else sample_weight, self.dtype)
+        if self.is_customised and self.shares:
+            count = ops.where(self.shares[0].latest[1] > 0, self.shares[0].latest[1], count)
+        rest = ops.stop_gradient(ops.mean(ops.cast(loss, self.dtype))) - self.compiled
+        self.rest.assign_add(ops.stack([rest * count, count]))
+        for share in self.shares:
+            share.update_state()
 
     def result(self) -> Tensor:
-        return sum((each.weight * each.result() for each in self.shares), self.rest.result())
+        return sum(
+            (each.weight * each.result() for each in self.shares),
+            Total(*ops.unstack(ops.convert_to_tensor(self.rest))).value,
+        )
 
 
 def _rows_with_steps(rows: Any, dtype: str) -> Tensor:
@@ -82,7 +117,7 @@ class Losses(internals.CompileLoss):
     def wrap(self, loss: keras.Loss, weight: float, name: str) -> tuple[Any, keras.Metric]:
         share = _Share(weight)
         self.tracker.shares.append(share)
-        return _OverRealSteps(loss, share), _Report(name, share)
+        return _OverRealSteps(loss, share, self.tracker), _Report(name, share)
 
     @export.uncompiled
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
@@ -121,10 +156,12 @@ def _batch(y_true: Any, y_pred: Any, weights: Any) -> Batch:
 class _OverRealSteps:
     """Stands in for one compiled loss."""
 
-    def __init__(self, loss: keras.Loss, share: _Share) -> None:
+    def __init__(self, loss: keras.Loss, share: _Share, tracker: LossTracker) -> None:
         is_ctc = getattr(loss, "fn", None) is keras.losses.ctc  # which counts every frame
         self.loss = CTC(from_logits=True, reduction=loss.reduction) if is_ctc else loss
         self.name, self.share, self.readings = loss.name, share, _Readings()
+        if isinstance(self.loss, CTC):
+            self.fault = tracker.fault = tracker.fault or Fault()
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Tensor:
         loss, step = self.loss, current_step()
@@ -133,16 +170,18 @@ class _OverRealSteps:
             return self._tracked(Total(value, ops.ones_like(value)), is_summed=True)
         batch, shares = _batch(y_true, y_pred, sample_weight), step and step.shares.get(id(y_true))
         if isinstance(loss, CTC):
-            labels = real_steps.noted(y_true)
-            y_true = masks.fill(y_true, labels.mask, -1) if labels else y_true
-            values, rows, by_step = loss.row_losses(y_true, y_pred, sample_weight), None, False
+            values, rows, by_step = self._ctc(y_true, y_pred, sample_weight, shares), None, False
         else:
             reading = self.readings.of(loss, batch)
             values, batch = figures.loss_values(loss, reading, lined_up(batch, reading))
             rows, by_step = batch.real.rows, reading.by_step
         result = figures.reduced(values, batch.weights, rows, loss.reduction)
         is_whole = not len(values.shape)
-        if step and (is_whole or readings.joins_rows(loss)):
+        # A batch's share of these losses cannot be told from its lengths.
+        is_uneven = loss.reduction == "mean_with_sample_weight" or (
+            by_step and masks.mask_of(values) is not None
+        )
+        if step and (is_whole or is_uneven or readings.joins_rows(loss)):
             step.needs_mixed_batches = True
         if is_whole or loss.reduction in ("sum", "none", None):
             return self._tracked(result, is_summed=True)
@@ -153,6 +192,19 @@ class _OverRealSteps:
             else value
         )
 
+    def _ctc(self, y_true: Any, y_pred: Any, sample_weight: Any, shares: Any) -> Tensor:
+        """A row with a fault is left out here. `Model` raises for it once the step is over."""
+        if (step := current_step()) is None or not internals.can_assign():
+            unreduced = copy.copy(self.loss)
+            unreduced.reduction = None
+            return unreduced(y_true, y_pred)
+        outputs = step.outputs[-1] if step.outputs else []
+        said = (gives_logits(step.model, i) for i, y in enumerate(outputs) if y is y_pred)
+        values, found = self.loss.row_losses(y_true, y_pred, sample_weight, next(said, None))
+        row, kind = ops.unstack(faults.first_fault(found, shares["index"] if shares else None))
+        self.fault.note(row, kind, is_in_data=bool(shares))
+        return values
+
     def _tracked(self, result: Total, is_summed: bool) -> Tensor:
         """As in Keras, a sum is reported as the mean of the batches' sums, weighed by rows."""
         value = result.total if is_summed else result.value
@@ -160,7 +212,7 @@ class _OverRealSteps:
             rows = _rows_with_steps(1, value.dtype)
             result = Total(value * rows, rows)
         if internals.can_assign():
-            self.share.update_state(*result)
+            self.share.offer(result)
         return (
             value if self.loss.reduction == "sum" else internals.scale_loss_for_distribution(value)
         )
@@ -170,6 +222,20 @@ class Metrics(internals.CompileMetrics):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.readings = _Readings()
+
+    def build(self, y_true: Any, y_pred: Any) -> None:
+        """Keras would take the steps of (batch, time) scores for the classes of `"accuracy"`."""
+        outputs, given = tree.flatten(y_pred), tree.flatten(y_true)
+        for index, (y, target) in enumerate(zip(outputs, given, strict=False)):
+            real, last = real_steps.noted(y), len(getattr(y, "shape", ())) - 1
+            if (
+                real
+                and last in real.masks
+                and not real.is_softmax
+                and len(getattr(target, "shape", ())) > last
+            ):
+                outputs[index] = ops.expand_dims(y, -1)
+        super().build(y_true, tree.pack_sequence_as(y_pred, outputs))
 
     @export.uncompiled
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:

@@ -9,7 +9,6 @@ from keras_seqlayers import internals
 from keras_seqlayers.models.columns import Column
 from keras_seqlayers.models.model import Model
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.graphs import plan_model
 from keras_seqlayers.padding.steps import Site, Step
 from keras_seqlayers.saved_format import register
 
@@ -36,7 +35,7 @@ class Sequential(Model):
         # Its `Input` says what the data is cast to. Half precision would round ids.
         super().__init__(trainable=trainable, name=name, autocast=False)
         with masks.keeping_masks():
-            self._sequential = keras.Sequential(layers, trainable, name=self.name)
+            self._sequential = internals.Stack(layers, trainable, name=self.name)
         self._follow_stack()
 
     def _follow_stack(self) -> None:
@@ -45,6 +44,8 @@ class Sequential(Model):
         self.findings.clear()
         if graph := internals.graph_of(self._sequential):
             self.build(graph.inputs[0].shape)
+            if self.masking:
+                self.mask_inputs(**self.masking)
 
     def add(self, layer: Any, rebuild: bool = True) -> None:
         """Adds a layer at the end."""
@@ -86,11 +87,13 @@ class Sequential(Model):
         column, layers = columns[0], [self.pop(rebuild=False) for _ in self.layers]
         shape = [None if a in column.time_axes else int(n) for a, n in enumerate(column.shapes[0])]
         dtype = "string" if column.rows[0].dtype == object else column.rows[0].dtype.name
+        if "int" in dtype and shape[-1] is not None:  # features, which may next have fractions
+            dtype = keras.config.floatx()
         for layer in keras.Input(shape[1:], dtype=dtype), *reversed(layers):
             self.add(layer, rebuild=layer is layers[0])
 
     def follow_time(self, site: Site) -> Step:
-        return plan_model(site)
+        return self._plan(site)
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         if internals.graph_of(self._sequential) is None:
@@ -107,8 +110,25 @@ class Sequential(Model):
     def compute_output_shape(self, input_shape: Any) -> Any:
         return self._sequential.compute_output_shape(input_shape)
 
+    def export(
+        self,
+        filepath: Any,
+        format: str = "tf_saved_model",
+        verbose: Any = None,
+        input_signature: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Exports the model, as `keras.Model.export` does, by default for its declared input."""
+        if input_signature is None and self.built:
+            input_signature = [
+                keras.InputSpec(x.dtype, (None, *x.shape[1:]), name=x.name) for x in self.inputs
+            ]
+        return super().export(filepath, format, verbose, input_signature, **kwargs)
+
     def get_config(self) -> dict[str, Any]:
-        return self._sequential.get_config() | {"name": self.name, "trainable": self.trainable}
+        internals.refuse_legacy_format()
+        config = self._sequential.get_config() | {"name": self.name, "trainable": self.trainable}
+        return config | ({"masking": self.masking} if self.masking else {})
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Sequential":
@@ -117,6 +137,8 @@ class Sequential(Model):
             model.add(keras.saving.deserialize_keras_object(layer, custom_objects), rebuild=False)
         if config["layers"] and config["layers"][0]["class_name"] == "InputLayer":
             model.build(tuple(config["layers"][0]["config"]["batch_shape"]))
+        if "masking" in config:
+            model.mask_inputs(**config["masking"])
         if not config.get("trainable", True):
             model.trainable = False
         return model

@@ -8,6 +8,7 @@ from keras import tree
 
 from keras_seqlayers.padding import masks, real_steps
 from keras_seqlayers.padding.real_steps import RealSteps
+from keras_seqlayers.scoring.batch import as_tensor
 from keras_seqlayers.types import Tensor
 
 
@@ -16,7 +17,8 @@ class Padded(NamedTuple):
 
     Attributes:
         shares: For targets, under `"rows"` and `"steps"`: how many of each the batch holds, as a
-            multiple of the average batch. Each row repeats the number.
+            multiple of the average batch. Each row repeats the number. Under `"index"`: each
+            row's place in the data.
     """
 
     values: Tensor
@@ -73,6 +75,7 @@ class Step:
         return map_padded(self._unpack, data)
 
     def _unpack(self, padded: Padded) -> Tensor:
+        padded = tree.map_structure(as_tensor, padded)
         real, values = RealSteps(dict(padded.masks)), padded.values
         for tensor in values, *padded.masks.values():
             self.columns[id(tensor)] = len(self._unpacked)

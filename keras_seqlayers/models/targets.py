@@ -34,7 +34,7 @@ def real_in_output(index: int, y_pred: Tensor) -> RealSteps | None:
             "own, so its mask is not known. Give it one with "
             "`MaskZero(mask_value=None)(y_pred, mask=mask)`."
         )
-    return replace(real, logits=None) if masks.sizes_agree(*sizes) else None
+    return replace(real, logits=None, is_softmax=False) if masks.sizes_agree(*sizes) else None
 
 
 def lined_up(batch: Batch, reading: Reading) -> Batch:

@@ -121,7 +121,9 @@ def trace(model: Any, x: Any) -> Trace:
             intercepted(model, result.record)(x, training=False)
         elif has_own_rule(model):
             nodes = nodes_before(graph.outputs, lambda _: False)
-            probe = Model(graph.inputs, {"all": [node.outputs for node in nodes]})
+            probe = Model(
+                graph.inputs, {"all": [node.outputs for node in nodes]}, masking=model.masking
+            )
             outputs = probe.call(internals.flat_inputs(graph, x), training=False)["all"]
             pairs = zip(nodes, outputs, strict=True)
             result.calls += [Traced(node.op, Result.all_of(y)) for node, y in pairs]

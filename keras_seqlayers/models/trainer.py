@@ -9,11 +9,13 @@ import numpy as np
 from keras import ops, tree
 
 from keras_seqlayers import internals
+from keras_seqlayers.losses import CTC
 from keras_seqlayers.models import scoring, targets
 from keras_seqlayers.models.columns import Column
 from keras_seqlayers.models.data import read_data
 from keras_seqlayers.models.lists import Job
 from keras_seqlayers.models.step import Padded, Step, current_step, map_padded
+from keras_seqlayers.models.traits import overrides
 from keras_seqlayers.padding import real_steps
 from keras_seqlayers.runtime.graph_ops import GraphOps
 
@@ -22,42 +24,66 @@ class Trainer(internals.Hooks, keras.Model):
     """The half of `Model` that stands between the user's data and Keras's loops."""
 
     findings: dict[Any, Any]  # what trials and rehearsals have shown, until the next `compile`
+    train_function: Any
+    test_function: Any
     _class_weight: dict[int, float] | None = None
 
     def make_train_function(self, force: bool = False) -> Any:
-        self._wrap_step("train", force)
-        return super().make_train_function(force)
+        if self._wrap_step("train", force):
+            super().make_train_function(force)
+            self.train_function = self._raising_faults(self.train_function)
+        return self.train_function
 
     def make_test_function(self, force: bool = False) -> Any:
-        self._wrap_step("test", force)
-        return super().make_test_function(force)
+        if self._wrap_step("test", force):
+            super().make_test_function(force)
+            self.test_function = self._raising_faults(self.test_function)
+        return self.test_function
 
     def make_predict_function(self, force: bool = False) -> Any:
         self._wrap_step("predict", force)
         return super().make_predict_function(force)
 
-    def _wrap_step(self, kind: str, force: bool) -> None:
+    def _wrap_step(self, kind: str, force: bool) -> bool:
         """On the instance, the wrapper comes before a subclass's method. JAX would keep its trace
         of an earlier wrapper, so each function gets a new one."""
-        if force or getattr(self, f"{kind}_function") is None:
+        if is_needed := force or getattr(self, f"{kind}_function") is None:
             method = getattr(self, f"{kind}_step")
             wrapped = self._in_step(kind, getattr(method, "own_step", method))
             internals.set_untracked(self, **{f"{kind}_step": wrapped})
 
+        return is_needed
+
+    def _raising_faults(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
+            results = function(*arguments)
+            if (fault := self.metrics[0].fault) is not None:
+                with internals.state_of_step(self, results) as value_of:
+                    fault.raise_for(value_of(fault.found))
+            return results
+
+        return run if self.names_rows else function
+
+    @property
+    def names_rows(self) -> bool:
+        """Whether a compiled loss may find a row at fault, and so needs its place in the data."""
+        losses = tree.flatten(self.loss) if self.compiled else []
+        return any(
+            isinstance(x, CTC | keras.losses.CTC) or x in ("ctc", "CTC", keras.losses.ctc)
+            for x in losses
+        )
+
     def _in_step(self, kind: str, method: Callable[..., Any]) -> Callable[..., Any]:
         """A step that gets plain tensors, whose masks `mask_of` finds. On JAX it has a state."""
 
+        @internals.keeping_weights
         def run(*arguments: Any) -> Any:
             *state, given = arguments
             with Step(self) as step:
                 data = step.unpack(given)
                 if kind == "train" and self._class_weight is not None:
                     data = self._with_class_weights(step, data)
-                try:
-                    results = method(*state, data)
-                except Exception:
-                    internals.prepare_to_raise()
-                    raise
+                results = method(*state, data)
             if kind != "predict" or not step.columns:
                 return results
             return (_with_extents(results[0]), results[1]) if state else _with_extents(results)
@@ -78,10 +104,8 @@ class Trainer(internals.Hooks, keras.Model):
 
     def _rehearse(self, batch: Any, step: Step | None = None, scored: bool = True) -> Step:
         """Traces a step on a batch's shapes, which builds all parts and shows their demands."""
-        ranks = [
-            (path, x is not None and len(x.shape)) for path, x in tree.flatten_with_path(batch)
-        ]
-        key, step = ("step", scored, repr(ranks)), step or Step(self)
+        sizes = tree.traverse(_fixed_sizes, batch)
+        key, step = ("step", scored, repr(sizes)), step or Step(self)
 
         def score(data: Any) -> None:
             with step:
@@ -97,7 +121,7 @@ class Trainer(internals.Hooks, keras.Model):
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         super().compile(*args, **kwargs)
-        tracker = scoring.LossTracker()
+        tracker = scoring.LossTracker(overrides(self, "compute_loss", "train_step", "test_step"))
         losses = functools.partial(scoring.Losses, tracker)
         internals.replace_scoring(self, tracker, losses, scoring.Metrics)
         self.findings.clear()
@@ -116,6 +140,9 @@ class Trainer(internals.Hooks, keras.Model):
     def declared_inputs(self) -> Any:
         """The symbolic inputs in their structure, or None if the model has none."""
         return internals.input_structure(self) if isinstance(self, internals.Functional) else None
+
+    def check_inputs(self, x: Any) -> None:
+        """Raises for arrays that the model cannot take, before Keras converts them."""
 
     def declare_inputs(self, columns: Sequence[Column]) -> None:
         """Tells a model that builds its graph from the first data what that data is like."""
@@ -173,18 +200,19 @@ class Trainer(internals.Hooks, keras.Model):
         self._set_class_weight(class_weight, sample_weight)
         size, held_out = validation_batch_size or batch_size, None
         if (data := read_data(self, x, y, sample_weight)) is not None:
-            if steps_per_epoch and not batch_size:  # as in Keras
-                batch_size = -(-len(data) // steps_per_epoch)
             job = Job(self, data, batch_size)  # whose errors count the rows before any split
             if validation_split and validation_data is None:
                 data, held_out = data.split(validation_split)
-                job = Job(self, data, batch_size)
+            if steps_per_epoch and not batch_size:  # as in Keras
+                batch_size = -(-len(data) // steps_per_epoch)
+            job = job.on(data, batch_size)
             x, y, sample_weight = job.epochs(training=True, shuffle=bool(shuffle)), None, None
             validation_split, shuffle = 0.0, False
         if isinstance(validation_data, list | tuple):
             held_out = read_data(self, *validation_data, prefix="the validation ")
         if held_out is not None:
-            validation_data = Job(self, held_out, size).epochs(training=False)
+            validation_data = Job(self, held_out, size).first(validation_steps, size).epochs(False)
+            validation_steps = None
         return super().fit(
             *(x, y, batch_size, epochs, verbose, callbacks, validation_split, validation_data),
             *(shuffle, None, sample_weight, initial_epoch, steps_per_epoch, validation_steps),
@@ -206,8 +234,7 @@ class Trainer(internals.Hooks, keras.Model):
         """Returns the loss and the metrics, as `keras.Model.evaluate` does. It takes lists too."""
         self._assert_compile_called("evaluate")
         if (data := read_data(self, x, y, sample_weight)) is not None:
-            data = data[: steps * batch_size] if steps and batch_size else data
-            x = Job(self, data, batch_size).epochs(training=False)
+            x = Job(self, data, batch_size).first(steps, batch_size).epochs(training=False)
             y = sample_weight = steps = None
         return super().evaluate(
             x, y, batch_size, verbose, sample_weight, steps, callbacks, return_dict, **kwargs
@@ -227,7 +254,7 @@ class Trainer(internals.Hooks, keras.Model):
         in the order of `x`. Any other output is one array.
         """
         if job := self._prediction(x, batch_size):
-            return job.predict(steps if batch_size else None, callbacks, verbose)
+            return job.first(steps, batch_size).predict(callbacks, verbose)
         return super().predict(x, batch_size, verbose, steps, callbacks)
 
     def train_on_batch(
@@ -291,3 +318,11 @@ def _with_extents(outputs: Any) -> Any:
         )
 
     return tree.map_structure(padded, outputs)
+
+
+def _fixed_sizes(part: Any) -> Any:
+    """For `tree.traverse`: what does not vary among the batches of a column or an array."""
+    if isinstance(part, Padded):
+        sizes = enumerate(part.values.shape)
+        return str([None if not axis or axis in part.masks else size for axis, size in sizes])
+    return None if tree.is_nested(part) else str(len(getattr(part, "shape", ())))

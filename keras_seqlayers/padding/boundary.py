@@ -13,7 +13,7 @@ from keras_seqlayers.padding.given_masks import Narrowing, axes_for_mask, batch_
 from keras_seqlayers.padding.planner import Planner
 from keras_seqlayers.padding.plans import Plan
 from keras_seqlayers.padding.real_steps import RealSteps
-from keras_seqlayers.padding.run import Run
+from keras_seqlayers.padding.run import Run, in_plan
 from keras_seqlayers.padding.steps import Fill, Site, Spec, Step, is_tensor, tensors_in
 from keras_seqlayers.padding.stock import stages
 from keras_seqlayers.padding.timelines import Layout
@@ -73,12 +73,14 @@ class Boundary:
         training: bool | None,
     ) -> Any:
         """The layer's outputs, which are zero at masked steps and carry their masks."""
+        export.refuse_old_opset()
         entry, run = self.entry(layer, rule, arguments, list(map(span_of, given))), Run()
         tensors = tensors_in(arguments)
         for tensor, mask, narrowing in zip(tensors, given, entry.narrowings, strict=True):
             if narrowing is not None:
                 _enter(run, layer, tensor, mask, narrowing)
-        outputs = entry.plan(run, dict(zip(entry.specs, tensors, strict=True)), training)
+        with in_plan():
+            outputs = entry.plan(run, dict(zip(entry.specs, tensors, strict=True)), training)
         pairs = list(zip(tree.flatten(outputs), entry.plan.gives, strict=True))
         self.latest = entry.plan.gives
         self.carries = [

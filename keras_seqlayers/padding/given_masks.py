@@ -54,6 +54,7 @@ class Narrowing:
 def narrowing(site: Site, spec: Spec, axes: Sequence[int]) -> Narrowing:
     if len(axes) > 1:
         require_axes(site, spec, axes[0], axes[1:2])
+        site.planner.masking.append(site.op)
     return Narrowing(spec.layout.home, axes)
 
 

@@ -38,6 +38,7 @@ class MaskOf(keras.Operation):
         data_format = self.data_format if rank > 2 else "channels_last"
         return list(self.axes or mask_axes(data_format, rank)[: self.rank])
 
+    @internals.keeping_weights
     def call(self, sequence: Tensor) -> Tensor:
         if (mask := any_mask_of(sequence)) is not None:
             return mask
@@ -85,6 +86,7 @@ class UpstreamMask(keras.Operation):
         super().__init__(name=name)
         self.refusal, self.is_from_old_file = refusal, is_from_old_file
 
+    @internals.keeping_weights
     def call(self, mask: Tensor) -> Tensor:
         if self.refusal and not internals.is_dry_run():
             if not self.is_from_old_file:

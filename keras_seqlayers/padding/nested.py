@@ -6,6 +6,7 @@ from typing import Any
 from keras_seqlayers import internals
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.graphs import nodes_before
+from keras_seqlayers.padding.run import is_in_plan
 from keras_seqlayers.padding.stock import has_own_rule
 from keras_seqlayers.padding.upstream import Missed, followed
 from keras_seqlayers.types import Tensor
@@ -18,7 +19,7 @@ def mask_in_nested_model(layer: Any) -> Tensor | None:
 
     Keras tells no layer that its model has been made part of another, so this waits for a run.
     """
-    runs = [] if internals.is_dry_run() else internals.running_graphs()
+    runs = [] if internals.is_dry_run() or is_in_plan() else internals.running_graphs()
     found = None
     for missed in (each for run in runs[1:] for each in _missed_inside(run.graph)):
         if not missed.carriers:

@@ -43,12 +43,14 @@ class Planner:
         tolerate: If given, it gets the message of each refusal, and the call runs unprotected.
         is_unwrapped: Whether the plans only show what Keras will do, and are never run.
         meetings: The timelines that have been lined up with one another so far.
+        masking: The layers so far that mask steps, by their values or as they are told.
     """
 
     tolerate: Callable[[str], None] | None = None
     outer_training_wins: bool = False
     is_unwrapped: bool = False
     meetings: list[Sequence[Timeline]] = field(default_factory=list)
+    masking: list[Any] = field(default_factory=list)
 
     def plan(
         self,

@@ -25,6 +25,7 @@ class RealSteps:
         follows: For each time axis that has the steps of an input: that input's mask.
         extents: For those axes, where that input's steps lie, even if a layer has masked some.
         logits: What the tensor is the softmax or the sigmoid of, if the backend keeps that.
+        is_softmax: Whether its last layer is a softmax, or in a trial has proved to act as one.
     """
 
     masks: dict[int, Tensor] = field(default_factory=dict)
@@ -33,6 +34,7 @@ class RealSteps:
     follows: dict[int, Tensor] = field(default_factory=dict)
     extents: dict[int, Tensor] = field(default_factory=dict)
     logits: Tensor | None = None
+    is_softmax: bool = False
 
     @property
     def axes(self) -> list[int]:

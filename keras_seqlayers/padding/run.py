@@ -1,7 +1,9 @@
 """One call of a wrapper: the masks of its timelines, and moving steps between them."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import reduce
 from typing import Any
 
@@ -11,6 +13,22 @@ from keras_seqlayers.packing import places, real_first, take_steps
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.timelines import Layout, Rows, Timeline
 from keras_seqlayers.types import Tensor
+
+_in_plan = ContextVar("in_plan", default=False)
+
+
+@contextlib.contextmanager
+def in_plan() -> Iterator[None]:
+    """Marks calls whose tensors carry no Keras mask by design."""
+    token = _in_plan.set(True)
+    try:
+        yield
+    finally:
+        _in_plan.reset(token)
+
+
+def is_in_plan() -> bool:
+    return _in_plan.get()
 
 
 class Run:

@@ -31,7 +31,10 @@ def stock_class(op: Any) -> Any:
     """The class of Keras's whose code `op` runs, or None if it has code of its own."""
     classes = type(op).__mro__
     stock = next(cls for cls in classes if _is_keras(cls))
-    own = (name for cls in classes[: classes.index(stock)] for name in vars(cls))
+    subclasses = (
+        c for c in classes[: classes.index(stock)] if "computes_as_its_base" not in vars(c)
+    )
+    own = (name for cls in subclasses for name in vars(cls))
     overrides = any(
         callable(getattr(stock, name, None)) and name not in _HARMLESS and name[:2] != "__"
         for name in own
@@ -63,12 +66,14 @@ def inner_padding_value(layer: Any) -> float | None:
     return next((value for value in values if value is not None), None)
 
 
-def entry_padding_value(layer: Any) -> float | None:
+def entry_padding_value(layer: Any, is_masked: bool = False) -> float | None:
     """The value that marks padding in a layer's or model's input, if it starts by seeking one."""
     first = next(iter(stages(layer)), None)
-    if (value := padding_value(first)) is not None or not hasattr(first, "follow_time"):
+    searches = not is_masked or getattr(first, "searches_masked", True)
+    if (value := padding_value(first) if searches else None) is not None:
         return value
-    return entry_padding_value(getattr(first, "layer", None))
+    inner = getattr(first, "layer", None) if hasattr(first, "follow_time") else None
+    return None if inner is None else entry_padding_value(inner, is_masked)
 
 
 def makes_masks(site: Site) -> bool:

@@ -45,6 +45,8 @@ class Timeline:
         unpacked: If this one has each row's real steps at the front: the one that has them in
             their places.
         is_from_lengths: Whether an LSTM's `sequence_length` has made it.
+        is_unsearched: Whether it stands for a sequence with no mask, in custom code that holds a
+            layer which will look for its padding.
     """
 
     depth: int = 0
@@ -53,6 +55,7 @@ class Timeline:
     recipe: Callable[..., Tensor] | None = field(default=None, repr=False)
     unpacked: "Timeline | None" = None
     is_from_lengths: bool = False
+    is_unsearched: bool = False
 
     @property
     def home(self) -> "Timeline":

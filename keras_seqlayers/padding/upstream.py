@@ -5,7 +5,7 @@ gives the unpadded result anyway, the mask is taken back. Otherwise the layer's 
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -248,27 +248,38 @@ def _is_known(layout: Layout) -> bool:
     return all(timeline.has_recipe for timeline in layout.timelines.values())
 
 
+def judge_call(op: Any, inputs: Any) -> list[Followed]:
+    """What becomes of a layer's outputs, for `inputs` that are specs and carry their masks."""
+    plan = Planner(lambda _: None, is_unwrapped=True).plan(op, [inputs], {})
+    if (graph := internals.graph_of(op)) is None or plan.step.visits is None:
+        leak = (
+            f"{describe(op)} mixes it with real steps" if plan.step.needs is Needs.WRAPPER else None
+        )
+        return [Followed(layout, leak=leak) for layout in plan.gives]
+    given = [spec and Followed(spec.layout, True) for spec in internals.flat_inputs(graph, inputs)]
+    return _judge_graph(graph, plan.step.visits, given)
+
+
+def _judge_graph(graph: Any, visits: Sequence[Visit], inputs: list[Any]) -> list[Followed]:
+    facts = dict(zip(map(id, graph.inputs), inputs, strict=True))
+
+    def known(tensor: keras.KerasTensor) -> Followed:
+        return facts.get(id(tensor)) or Followed(Layout.plain(tensor.ndim))
+
+    for visit in visits:
+        facts.update(zip(map(id, visit.node.outputs), _judge(visit, known, False), strict=True))
+    return list(map(known, graph.outputs))
+
+
 def _judge_model(
     visit: Visit, known: Callable[[keras.KerasTensor], Followed], is_outermost: bool
 ) -> list[Followed]:
     node, graph = visit.node, internals.graph_of(visit.node.op)
     inputs = internals.flat_inputs(graph, node.args[0] if node.args else node.kwargs["inputs"])
-    facts = {
-        id(inner): known(outer)
-        for inner, outer in zip(graph.inputs, inputs, strict=False)
-        if outer is not None and outer.ndim == inner.ndim
-    }
-
-    def known_inside(tensor: keras.KerasTensor) -> Followed:
-        return facts.get(id(tensor)) or Followed(Layout.plain(tensor.ndim))
-
-    for each in visit.plan.step.visits or ():
-        facts.update(
-            zip(map(id, each.node.outputs), _judge(each, known_inside, False), strict=True)
-        )
+    given = [None if x is None else known(x) for x in inputs]
     results = []
-    for inner, output in zip(graph.outputs, node.outputs, strict=True):
-        result = known_inside(inner)
+    judged = _judge_graph(graph, visit.plan.step.visits or (), given)
+    for result, output in zip(judged, node.outputs, strict=True):
         span = result.layout.mask_span
         if is_outermost and result.has_mask and span and not _is_known(result.layout):
             mask = MaskOf(len(span), axes=span, required=True)(output)

@@ -7,12 +7,15 @@ from typing import Any
 import keras
 from keras import ops, tree
 
+from keras_seqlayers import internals
 from keras_seqlayers.export import refuse_tracing
 from keras_seqlayers.runtime import program as programs
 from keras_seqlayers.runtime.cut_guard import CutGuard
 from keras_seqlayers.runtime.kernels import available
 from keras_seqlayers.saved_format import VersionedLayer, register
 from keras_seqlayers.types import Tensor
+
+_ONLY_MOVE = ("reshape", "transpose", "copy", "cast", "beside")
 
 
 @dataclass(frozen=True)
@@ -81,13 +84,26 @@ class GraphOps(VersionedLayer):
         return [step["op"] for step in programs.all_steps(self._definition.program)]
 
     @property
+    def last_kernels(self) -> list[str | None]:
+        """For each output, the op that computes its values, before any that only move them."""
+        makers = {y: step for step in self._definition.program["steps"] for y in step["outputs"]}
+        found = []
+        for name in self._definition.program["outputs"]:
+            while name in makers and makers[name]["op"] in _ONLY_MOVE:
+                name = makers[name]["inputs"][0]
+            found.append(makers[name]["op"] if name in makers else None)
+        return found
+
+    @property
     def mask_sources(self) -> list[int | None]:
         """For each output, the input whose mask it keeps."""
         return [spec["mask"] for spec in self._definition.output_specs]
 
+    @internals.keeping_weights
     def call(self, inputs: Any) -> Any:
         refuse_tracing()
         given = tree.flatten(inputs)
+        self._check_sizes(given)
         if self.whole_batch:
             guard = CutGuard(self.name, self.fixed_batch_size)
             guard.watch_predict()
@@ -106,6 +122,17 @@ class GraphOps(VersionedLayer):
             shared = any(output is other for other in (*given, *weights.values(), *outputs))
             outputs.append(ops.copy(output) if shared else output)
         return _bare_if_single(outputs)
+
+    def _check_sizes(self, given: list[Tensor]) -> None:
+        """The program has the graph's fixed sizes built in. JAX's loops check no model's inputs."""
+        for x, declared in zip(given, internals.declared_inputs(self), strict=False):
+            sizes = zip(tuple(x.shape)[1:], declared.shape[1:], strict=False)
+            if any(type(own) is type(size) is int and own != size for own, size in sizes):
+                raise ValueError(
+                    f"The imported layer {self.name!r} takes tensors of shape {declared.shape}. "
+                    "For other lengths, import the file with None for that size in `inputs`. "
+                    f"Received: a tensor of shape {tuple(x.shape)}"
+                )
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         if previous_mask is None:

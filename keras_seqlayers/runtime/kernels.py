@@ -13,6 +13,7 @@ from keras import ops
 
 from keras_seqlayers import export
 from keras_seqlayers.lstm.loop import scan_in_blocks, scan_states
+from keras_seqlayers.runtime import lookups
 from keras_seqlayers.runtime.dimensions import OPERATORS
 from keras_seqlayers.types import Tensor
 
@@ -34,7 +35,7 @@ PREDICATES = (
 )
 REDUCTIONS = ("sum", "mean", "prod", "max", "min", "all", "any")
 _OTHER_KERAS_OPS = (
-    *("matmul", "transpose", "broadcast_to", "tile", "flip", "pad", "take"),
+    *("matmul", "transpose", "broadcast_to", "tile", "flip", "pad"),
     *("log_softmax", "cumsum", "cumprod", "argsort", "conv"),
     *("depthwise_conv", "max_pool", "average_pool"),
 )
@@ -188,6 +189,15 @@ def _slice(x: Tensor, *, axis: int, start: Any, stop: Any, step: int) -> Tensor:
 def _select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """Whole rows of `x` or of `y`."""
     return export.where(ops.reshape(condition, [-1] + [1] * (len(x.shape) - 1)), x, y)
+
+
+@kernel
+def _take(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    """One index may count from the end, as in a slice. Several are a gather's, and may not."""
+    if not len(indices.shape) or x.shape[axis] == 0:
+        return ops.take(x, indices, axis)
+    indices, inside = lookups.checked_ids(indices, ops.shape(x)[axis])
+    return lookups.spoiled(ops.take(x, indices, axis), inside, axis % len(x.shape))
 
 
 @kernel

@@ -43,7 +43,8 @@ def reading_of(figure: Any, batch: Batch) -> Reading:
         return BY_STEP
     if is_stock(figure) and not joins_rows(figure):
         axis = getattr(figure, "_fn_kwargs", {}).get("axis", -1)
-        if axis % rank not in real.axes and batch.step_axes(batch.y_true):
+        counts_entries = not isinstance(figure, keras.Loss | keras.metrics.Mean)
+        if (counts_entries or axis % rank not in real.axes) and batch.step_axes(batch.y_true):
             return BY_STEP
     shapes = [_row_shape(batch, y) for y in (batch.y_true, batch.y_pred)]
     return in_isolation(partial(_try, figure, batch, *shapes))

@@ -9,6 +9,7 @@ import keras_seqlayers as ksl
 from keras_seqlayers import lstm
 from keras_seqlayers.lstm import portable
 from keras_seqlayers.lstm.accelerators import fused
+from tests import cudnn
 from tests.lstm.reference import assert_close, compiled, normal
 from tests.lstm.test_accelerators import make_arrays, results_and_gradients, tensors
 
@@ -91,3 +92,45 @@ def test_the_weights_lie_in_one_buffer_in_cudnns_order():
     torch.testing.assert_close(views, weights)
     assert [(view.data_ptr() - views[0].data_ptr()) // 4 for view in views] == [0, 24, 40, 48]
     assert all(view.is_contiguous() for view in views)
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="about JAX's primitive")
+def test_what_the_primitive_has_no_rule_for_runs_by_the_equations(force_gpu, monkeypatch):
+    import jax
+
+    layer, x = (
+        ksl.BlockLSTM(2, return_sequences=False),
+        normal(np.random.default_rng(0), 2, 2, 3, 2),
+    )
+    want, jacobian = np.stack([layer(each) for each in x]), jax.jacrev(layer)(ops.array(x[0]))
+    calls = force_gpu()
+    assert_close(jax.vmap(jax.jit(lambda x: layer(x)))(x), want, 1e-5)
+    assert_close(jax.jacrev(lambda x: layer(x))(ops.array(x[0])), jacobian, 1e-5)
+    # A call that is placed on the CPU of a machine with a GPU.
+    monkeypatch.setattr("keras_seqlayers.lstm.accelerators.on_jax.CUDNN_PLATFORM", "cuda")
+    monkeypatch.setitem(cudnn.LOWERS, "on_a_cpu", False)
+    assert_close(jax.jit(lambda x: layer(x))(x[1]), want[1], 1e-5)
+    assert calls
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="about TensorFlow's op")
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_batch_with_no_steps_does_not_reach_the_kernel(masked, force_gpu, monkeypatch):
+    import tensorflow as tf
+
+    def kernel(x, state, weights):
+        with tf.control_dependencies([tf.debugging.assert_positive(tf.shape(x)[1])]):
+            return tf.identity(x), [part + 1 for part in state]
+
+    force_gpu()
+    monkeypatch.setattr("keras_seqlayers.internals.cudnn_lstm", kernel)
+    layer, state = ksl.BlockLSTM(2, return_state=True), [ops.ones((3, 2))] * 2
+    layer.build((None, None, 2 - masked))
+
+    @tf.function(input_signature=[tf.TensorSpec((3, None, 2 - masked))])
+    def run(x):
+        return layer(x, initial_state=state, mask=x[..., 0] > 0 if masked else None)
+
+    y, *final = run(np.zeros((3, 0, 2 - masked), "float32"))
+    assert y.shape == (3, 0, 2)
+    assert_close(final, state, 0)

@@ -57,7 +57,11 @@ def test_a_clone_and_a_saved_file_are_exact_and_still_compiled(name, tmp_path):
 def test_constants_survive_a_clone_and_a_file(tmp_path):
     x = keras.Input((None, 3))
     model = ksl.Model(x, layers.Dense(2)(x), constants={"alphabet": np.array(["a", "é"])})
-    for copy in keras.models.clone_model(model), reloaded(model, tmp_path), ksl.from_keras(model):
+    for copy in (
+        keras.models.clone_model(model),
+        reloaded(model, tmp_path),
+        ksl.from_keras(model, None),
+    ):
         assert copy.constants["alphabet"].tolist() == ["a", "é"]
     assert not ksl.Model(x, model(x)).constants
 
@@ -83,3 +87,22 @@ def test_sequential_has_kerass_interface(tmp_path, capsys):
     model.save_weights(path := tmp_path / "own.weights.h5")
     plain.load_weights(path)
     assert reloaded(model, tmp_path).name == "tagger"
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("name", ["sequential", "branches"])
+def test_a_legacy_file_which_would_load_as_a_plain_model_is_refused(name, tmp_path):
+    with pytest.raises(ValueError, match=r"\.keras"):
+        MODELS[name]().save(tmp_path / "model.h5")
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="traced by TensorFlow")
+def test_an_export_is_exact(tmp_path):
+    import tensorflow as tf
+
+    model = randomise(ksl.Sequential([*stack()[:-1], ksl.BlockLSTM(2, return_sequences=False)]))
+    model.export(tmp_path / "model", verbose=False)
+    close(
+        tf.saved_model.load(tmp_path / "model").serve(pad(X, left=True)),
+        model.predict(X, verbose=0),
+    )

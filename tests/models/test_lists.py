@@ -52,7 +52,7 @@ BODIES = {
     "strided": lambda x: ksl.Bidirectional(ksl.BlockLSTM(2))(layers.Conv1D(2, 3, 2, "same")(x)),
     "backwards": lambda x: ksl.BlockLSTM(2, go_backwards=True)(x),
     "upsampled": lambda x: layers.UpSampling1D()(windows(x)),
-    "masked_within": lambda x: ksl.BlockLSTM(2)(ksl.MaskZero()(x)),
+    "masked_within": lambda x: ksl.BlockLSTM(2)(layers.Masking()(x)),
 }
 
 
@@ -257,3 +257,13 @@ def test_predict_runs_callbacks_and_takes_the_rows_that_steps_asks_for():
     callback.on_predict_batch_end = lambda index, logs: seen.append(len(logs["outputs"]))
     close_rows(predict(model, X, batch_size=2, steps=2, callbacks=[callback]), alone(X[:4]))
     assert seen == [2, 2]
+
+
+@pytest.mark.one_backend
+def test_validation_steps_takes_the_first_rows():
+    model, alone = build(windows)
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    history = model.fit(X, Y, 2, verbose=0, validation_data=(X, Y), validation_steps=1).history
+    close(history["val_loss"], [mse(alone(X[:2]), Y[:2])])
+    with pytest.raises(ValueError, match=r"Row 0 has the shapes .*'y': \[5, 4\]"):
+        model.fit(X, draw(4), verbose=0)

@@ -176,6 +176,12 @@ def test_scores_with_no_axis_of_features():
     y = [row[:, 0] for row in Y]
     model.compile("sgd", "mse", metrics=["mse"])
     close(scores(model, X, y, batch_size=2), [mse(alone(X), y)] * 2)
+    model.compile("sgd", "mse", metrics=["accuracy"])
+    flags = [row > 0 for row in y]
+    close(
+        scores(model, X, flags)[1],
+        np.mean((np.concatenate(alone(X)) > 0.5) == np.concatenate(flags)),
+    )
     # As logits over the steps, they have one loss for each row.
     places = np.array([4, 0, 2, 1, 5])
     model.compile(

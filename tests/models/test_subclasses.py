@@ -12,8 +12,8 @@ X, Y = draw(3), draw(2)
 
 
 class Residual(ksl.Model):
-    def __init__(self):
-        super().__init__()
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
         self.find, self.windows, self.head = ksl.MaskZero(), layers.Conv1D(3, 2), layers.Dense(2)
 
     def call(self, x):
@@ -174,3 +174,26 @@ def test_other_methods_of_its_own():
     close_rows(model.predict(X, verbose=0), [row.argmax(-1) for row in alone(X)])
     model, alone = build(layers.Conv1D(4, 3, padding="same"), cls=Shifted)
     close_rows(model.predict(X, verbose=0), [row + 1 for row in alone(X)])
+
+
+@pytest.mark.one_backend
+def test_it_is_saved_with_its_weights(tmp_path):
+    model = Residual()
+    want = model.predict(X, verbose=0)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras", {"Residual": Residual})
+    close_rows(loaded.predict(X, verbose=0), want)
+    close(ops.convert_to_numpy(loaded(x=X[0][None]))[0], want[0])
+
+
+class Twice(ksl.Model):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return super().compute_loss(x, y, y_pred) + 2 * super().compute_loss(x, 3 * y, y_pred)
+
+
+@pytest.mark.one_backend
+def test_a_loss_that_is_computed_twice_is_reported_as_it_is_returned():
+    model, alone = build(layers.Dense(2), cls=Twice)
+    model.compile("sgd", "mse")
+    want = mse(alone(X), Y) + 2 * mse(alone(X), [3 * row for row in Y])
+    close(scores(model, X, Y, batch_size=2), want)

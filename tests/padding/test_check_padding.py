@@ -50,7 +50,7 @@ def harmless_change_first():
         lambda: model_of(keras.Sequential([dense(), layers.AveragePooling1D(2, name="culprit")])),
         lambda: model_of(layers.Masking(), dense(), convolution(name="culprit"), shape=(4, 2)),
         lambda: model_of(layers.Flatten(), dense(name="culprit"), shape=(4, 2)),
-        lambda: ksl.from_keras(model_of(dense(), gru(name="culprit"), dense())),
+        lambda: ksl.from_keras(model_of(dense(), gru(name="culprit"), dense()), None),
         harmless_change_first,
         Subclassed,
     ],

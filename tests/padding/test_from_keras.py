@@ -131,7 +131,7 @@ def per_step(*stages):
 )
 def test_ours_take_the_place_only_of_what_computes_the_same(make, kind):
     model = randomised(keras.Sequential([keras.Input((3, 2)), make()]))
-    copy = ksl.from_keras(model)
+    copy = ksl.from_keras(model, None)
     assert type(copy.layers[0]) is kind
     close(copy(X), model(X))
     close(sum(copy.losses), sum(model.losses))
@@ -198,7 +198,7 @@ def test_a_mask_may_come_from_outside_and_goes_on():
     stock = randomised(
         keras.Sequential([keras.Input((None, 2)), layers.Conv1D(2, 3, padding="same")])
     )
-    copy, x = ksl.from_keras(stock), keras.Input((None, 2))
+    copy, x = ksl.from_keras(stock, None), keras.Input((None, 2))
     expected = array(stock(X))
     close(copy(padded(X, MASK, np.nan), mask=MASK), padded(expected, MASK, 0))
     outer = keras.Model(x, ksl.LastTimeStep()(2 * copy(ksl.MaskZero(mask_value=9)(x))))
@@ -238,7 +238,6 @@ class OwnStep(keras.Sequential):
         (lambda: OwnStep([keras.Input((2,)), layers.Dense(2)]), "training step of its own"),
         (lambda: keras.Sequential([layers.Dense(2)]), "must be built"),
         (lambda: masked_stack(dense := layers.Dense(2), Tied(dense)), "would train apart"),
-        (lambda: masked_stack(Unsaveable(layers.Dense(2), name="u")), "'u'.*cannot be copied"),
         (
             lambda: masked_stack(layers.AdaptiveMaxPooling1D(2, name="pool")),
             "Padding would reach 'pool'",
@@ -260,3 +259,10 @@ def test_training_the_copy_leaves_the_model_usable():
     safe.train_on_batch(np.ones((1, 2, 2), "float32"), np.ones((1, 2), "float32"))
     for variable, value in zip(stock.variables, before, strict=True):
         np.testing.assert_array_equal(variable.numpy(), value)
+
+
+def test_a_layer_with_no_config_is_copied():
+    stock = randomised(masked_stack(Unsaveable(layers.Dense(2))))
+    copy = ksl.from_keras(stock)
+    close(copy(X), stock(X))
+    assert not set(map(id, copy.weights)) & set(map(id, stock.weights))

@@ -170,6 +170,11 @@ SHAPES = [
     case("summary joined", lambda x: ops.concatenate([x, ops.max(x, 1, keepdims=True)], 1), conv),
 ]
 INDICES = [
+    case("sort", lambda x: ops.sort(x, axis=1)),
+    case("median", lambda x: ops.median(x, axis=1)),
+    case("median_of_all", lambda x: x - ops.median(x, axis=(1, 2), keepdims=True)),
+    case("diff", lambda x: ops.diff(x, 2, axis=1)),
+    case("roll", lambda x: ops.roll(x, (-7, 1), axis=(1, 2))),
     case("first", lambda x: x[:, 0]),
     case("second last", lambda x: x[:, -2, 1:]),
     case("take", lambda x: ops.take(x, -1, axis=1)),
@@ -307,7 +312,7 @@ def test_batch_normalization_trains_on_real_steps(shape, axis):
         (lambda x: ops.mean(x, axis=0), SEQUENCE, "combines the rows"),
         (lambda x: ops.argmax(x), SEQUENCE, "counts positions"),
         (lambda x: ops.concatenate([x, x], 0), SEQUENCE, "joins padded batches"),
-        (lambda x: ops.roll(x, 1, axis=1), SEQUENCE, "Roll"),
+        (lambda x: ops.roll(x, 1), SEQUENCE, "combines the rows"),
         (lambda x: x + ops.swapaxes(x, 0, 1), SEQUENCE, "meets another axis"),
     ],
 )

@@ -86,6 +86,23 @@ def imported_constants(rng):
     return Written(function, *arrays, dynamic=1).imported(), arrays
 
 
+def imported_embedding(rng):
+    import tensorflow as tf
+
+    from tests.convert.oracle import Written, variable
+
+    arrays = [rng.integers(0, 4, (3, 5), "int64")]
+    return Written(lambda ids: tf.gather(variable("table", 4, 2), ids), *arrays).imported(), arrays
+
+
+def converted_with_a_value(rng):
+    layers = keras.layers
+    stages = [keras.Input((None, 2)), layers.Conv1D(2, 2), layers.LSTM(2)]
+    values = np.where(rng.random((3, 6, 1)) < 0.7, rng.normal(size=(3, 6, 2)), -1)
+    model = ksl.from_keras(randomised(keras.Sequential(stages), rng), mask_value=-1)
+    return model, [values.astype("float32")]
+
+
 def converted(rng):
     """A stock model with a nested one, through `from_keras`."""
     ids, layers = keras.Input((None,), dtype="int32"), keras.layers
@@ -122,13 +139,17 @@ def transcriber(rng):
 
 MODELS = [
     *(tagger, gates, imported_loops, imported_whole_batch, converted, residual_images),
-    *(imported_constants, transcriber),
+    *(imported_constants, imported_embedding, converted_with_a_value, transcriber),
 ]
 
 
 def predict(model, inputs):
     return keras.tree.flatten(
-        model.predict_on_batch(keras.tree.pack_sequence_as(model.input, inputs))
+        model.predict_on_batch(
+            keras.tree.pack_sequence_as(
+                model.declared_inputs if isinstance(model, ksl.Model) else model.input, inputs
+            )
+        )
     )
 
 

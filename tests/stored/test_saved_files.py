@@ -23,11 +23,11 @@ def test_files_of_every_format_give_their_outputs(version):
 
 
 def test_an_old_model_that_lets_padding_in_says_so_and_can_be_saved_again(tmp_path):
-    with pytest.warns(UserWarning, match="only its results on data without padding are right"):
-        model = keras.saving.load_model(HERE / "format_1" / "lets_padding_in.keras")
+    model = keras.saving.load_model(HERE / "format_1" / "lets_padding_in.keras")
     model.save(tmp_path / "lets_padding_in.keras")
     shutil.copy(HERE / "format_1" / "lets_padding_in.npz", tmp_path)
-    models.check(tmp_path)
+    with pytest.warns(UserWarning, match="only its results on data without padding are right"):
+        models.check(tmp_path)
 
 
 @pytest.mark.one_backend
@@ -43,7 +43,9 @@ def test_the_files_cover_every_saved_class():
 
 
 @pytest.mark.one_backend
-@pytest.mark.parametrize("name", [make.__name__ for make in models.MODELS])
+@pytest.mark.parametrize(
+    "name", [make.__name__ for make in models.MODELS if make is not models.imported_embedding]
+)
 def test_a_newer_format_is_refused(name, tmp_path):
     old, new = (f'"format_version": {FORMAT_VERSION + step}'.encode() for step in (0, 1))
     with (

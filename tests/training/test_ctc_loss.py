@@ -65,9 +65,8 @@ def test_each_row_has_the_loss_of_its_real_frames(blank, data_format):
 
 
 @pytest.mark.one_backend
-@pytest.mark.parametrize("from_logits", [None, False])
-def test_probabilities_give_the_loss_of_their_logits(from_logits):
-    losses = losses_of(LABELS, array(ops.softmax(LOGITS)), REAL, from_logits=from_logits)
+def test_probabilities_give_the_loss_of_their_logits():
+    losses = losses_of(LABELS, array(ops.softmax(LOGITS)), REAL, from_logits=False)
     close(losses, by_tensorflow(LABELS, LOGITS, REAL, 0))
 
 
@@ -80,7 +79,7 @@ def test_logits_that_look_like_probabilities_can_be_stated():
 @pytest.mark.one_backend
 def test_a_probability_of_zero_keeps_all_finite():
     def loss(x):
-        return ksl.losses.CTC()(np.array([[1]]), x)
+        return ksl.losses.CTC(from_logits=False)(np.array([[1]]), x)
 
     certain = np.float32([[[1, 0, 0], [0, 0, 1]]])
     assert 50 < float(loss(certain)) < 100
@@ -88,13 +87,16 @@ def test_a_probability_of_zero_keeps_all_finite():
 
 
 @pytest.mark.one_backend
-def test_rows_that_cannot_count_are_left_out_of_the_mean():
+def test_rows_that_cannot_fit_can_be_left_out_of_the_mean():
     """A label that is too long, one with no room for the blank in a repeat, and an empty row."""
     labels = np.array([[1, 2, 1], [2, 2, 2], [1, 1, 0], [1, 1, 0], [0, 0, 0]])
     real, weights = REAL & (np.arange(5) < 4)[:, None], np.float32([2, 5, 3, 5, 5])
     kept = by_tensorflow(np.where(labels, labels, -1)[:3:2], LOGITS[:3:2], real[:3:2], 0)
-    close(losses_of(labels, LOGITS, real), np.float32([kept[0], 0, kept[1], 0, 0]))
-    mean = ksl.losses.CTC()(labels, masked(LOGITS, real), weights)
+    close(
+        losses_of(labels, LOGITS, real, skip_impossible=True),
+        np.float32([kept[0], 0, kept[1], 0, 0]),
+    )
+    mean = ksl.losses.CTC(skip_impossible=True)(labels, masked(LOGITS, real), weights)
     close(mean, (2 * kept[0] + 3 * kept[1]) / 2)
 
 
@@ -112,7 +114,7 @@ def test_a_step_after_a_stride_equals_keras_own_without_padding(options, tmp_pat
     expected = training_step(stock, x, labels)
 
     model = model_of(ksl.MaskZero(stock.layers[1], np.nan))
-    model.compile(keras.optimizers.SGD(0.1), ksl.losses.CTC(), **options)
+    model.compile(keras.optimizers.SGD(0.1), ksl.losses.CTC(skip_impossible=True), **options)
     real = np.array([[1] * 5 + [0] * 3, [0] * 3 + [1] * 5, [1, 0, 1, 1, 0, 0, 1, 1]], bool)
     # And two rows that must change nothing: one whose label is too long, and one of padding.
     x = padded(x, real, np.nan)
@@ -149,12 +151,97 @@ def test_config_round_trip():
     assert vars(clone).items() >= {"blank_index": -1, **options}.items()
 
 
-def test_a_label_that_is_no_class_is_an_error_or_else_nan():
-    labels = np.where(np.arange(5)[:, None] == 1, 4, LABELS)
-    with pytest.raises(ValueError, match=r"labels below 4.*the label 4"):
-        ksl.losses.CTC()(labels, LOGITS)
-    losses = losses_of(ops.convert_to_tensor(labels), LOGITS, REAL)
-    assert np.isnan(array(losses)).tolist() == [False, True, False, False, False]
+FAULTY = {
+    "is no class": ([1, 4, -1], [1, 1.7, -1], [np.nan, 1, -1]),
+    "blank among its labels": ([1, 0, 2],),
+    "too few frames.*skip_impossible": ([2, 2, 1],),
+}
+
+
+@pytest.mark.parametrize(
+    ("message", "label"), [(message, label) for message in FAULTY for label in FAULTY[message]]
+)
+@pytest.mark.one_backend
+def test_a_label_at_fault_is_an_error_that_names_its_row(message, label):
+    labels = np.array([LABELS[0], label, *LABELS[2:]])
+    with pytest.raises(ValueError, match=f"Row 1 .*{message}"):
+        ksl.losses.CTC()(labels, masked(LOGITS, REAL))
+
+
+@pytest.mark.parametrize("options", COMPILED, ids=str)
+def test_in_a_plain_model_it_is_an_error_or_under_xla_nan_and_harms_no_weight(options):
+    model = model_of(ksl.MaskZero(layers.Dense(4)))
+    model.compile("sgd", ksl.losses.CTC(), **options)
+    before, data = model.get_weights(), (normal(1, 2, 2), np.array([[2, 2]]))
+    if options["jit_compile"]:
+        assert np.isnan(model.train_on_batch(*data))
+    else:
+        with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match="Row 0 has too few"):
+            model.train_on_batch(*data)
+    np.testing.assert_equal(model.get_weights(), before)
+
+
+@pytest.mark.parametrize("as_lists", [True, False])
+def test_our_model_names_the_row_of_the_data_on_every_backend(as_lists):
+    model = ksl.Sequential([keras.Input((None, 2)), layers.Masking(), layers.Dense(4)])
+    model.compile("sgd", ksl.losses.CTC())
+    x, labels = normal(12, 3, 2), np.array([[1, 2, 3]] * 9 + [[1, 1, 3]] + [[1, 2, 3]] * 2)
+    data = (list(x), labels.tolist()) if as_lists else (x, labels)
+    with pytest.raises(ValueError, match="Row 9 has too few frames"):
+        model.fit(*data, batch_size=4, verbose=0)
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
+    assert np.isfinite(model.fit(*(part[:8] for part in data), 4, verbose=0).history["loss"]).all()
+
+
+@pytest.mark.one_backend
+def test_in_a_list_the_blank_is_no_padding():
+    model = ksl.Sequential([keras.Input((None, 2)), layers.Dense(4)])
+    model.compile("sgd", ksl.losses.CTC())
+    with pytest.raises(ValueError, match="Row 1 has the blank"):
+        model.evaluate(list(normal(2, 4, 2)), [[1], [2, 0]], verbose=0)
+
+
+HEADS = {
+    "softmax": lambda: ksl.TimeDistributedFF(layers.Dense(4, "softmax")),
+    "sigmoid": lambda: layers.Dense(4, "sigmoid"),
+    "linear": lambda: layers.Dense(4),
+}
+
+
+@pytest.mark.parametrize(
+    ("cls", "name"),
+    [
+        (keras.Sequential, "softmax"),
+        (ksl.Sequential, "sigmoid"),
+        *(
+            pytest.param(keras.Sequential, n, marks=pytest.mark.one_backend)
+            for n in ("sigmoid", "linear")
+        ),
+        *(
+            pytest.param(ksl.Sequential, n, marks=pytest.mark.one_backend)
+            for n in ("softmax", "linear")
+        ),
+    ],
+)
+def test_the_model_says_whether_its_scores_are_probabilities(cls, name):
+    """The linear layer's scores are distributions too."""
+    model, x = cls([keras.Input((None, 4)), ksl.MaskZero(), HEADS[name]()]), ops.softmax(LOGITS)
+    model.set_weights([np.eye(4), np.zeros(4)])
+    model.compile("sgd", ksl.losses.CTC())
+    logits = array(ops.sigmoid(x) if name == "sigmoid" else x)
+    got = model.test_on_batch(array(x) * REAL[..., None], LABELS)
+    close(got, by_tensorflow(LABELS, logits, REAL, 0).mean())
+
+
+@pytest.mark.one_backend
+def test_scores_that_may_be_probabilities_are_asked_about_whatever_the_other_rows_hold():
+    scores = np.concatenate([LOGITS[:3], array(ops.softmax(LOGITS[3:]))])
+    with pytest.raises(ValueError, match=r"Row 3 .*from_logits"):
+        ksl.losses.CTC()(LABELS, scores)
+    sigmoid = keras.activations.sigmoid(ops.convert_to_tensor(LOGITS))
+    close(
+        ksl.losses.CTC()(LABELS, sigmoid), ksl.losses.CTC(from_logits=True)(LABELS, array(sigmoid))
+    )
 
 
 @pytest.mark.one_backend
@@ -208,14 +295,3 @@ def test_a_softmax_that_underflows_gives_the_loss_of_its_logits():
     logits = ops.convert_to_tensor(LOGITS * 100)
     loss = ksl.losses.CTC(reduction=None)
     close(loss(LABELS, keras.activations.softmax(logits)) / 100, loss(LABELS, logits) / 100)
-
-
-@pytest.mark.one_backend
-def test_a_blank_between_labels_is_no_padding():
-    labels, loss = np.array([[1, 0, 2], [0, 1, 0]]), ksl.losses.CTC(reduction=None)
-    with pytest.raises(ValueError, match="blank between two labels"):
-        loss(labels, LOGITS[:2])
-    assert np.isnan(array(loss(ops.convert_to_tensor(labels), LOGITS[:2]))).tolist() == [
-        True,
-        False,
-    ]

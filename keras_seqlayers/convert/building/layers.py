@@ -16,6 +16,7 @@ from keras_seqlayers.layers.bidirectional import Bidirectional
 from keras_seqlayers.layers.block_lstm import BlockLSTM
 from keras_seqlayers.layers.ctc_decode import CTCDecode
 from keras_seqlayers.runtime.graph_ops import GraphLoop, GraphOps
+from keras_seqlayers.runtime.lookups import Embedding
 from keras_seqlayers.runtime.program import all_steps
 from keras_seqlayers.types import Tensor
 
@@ -37,7 +38,7 @@ def native_layer(plan: Plan, dtype: str, names: Names) -> keras.Layer:
     if plan.kind == "CTCDecode":
         config["dtype"] = "float32"  # it casts nothing, and gives integers
         return CTCDecode(**config)
-    return getattr(keras.layers, plan.kind)(**config)
+    return (Embedding if plan.kind == "Embedding" else getattr(keras.layers, plan.kind))(**config)
 
 
 def call_native(

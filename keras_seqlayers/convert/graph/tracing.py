@@ -171,6 +171,10 @@ class Constants:
                 self.known[stack.pop()] = value
         return self.known.get(ref)
 
+    def computes(self, ref: Ref) -> bool:
+        """Whether a value would be known if its operands were."""
+        return bool(self._operands(self.graph.nodes[ref.node]))
+
     def scalar(self, ref: Ref) -> float | None:
         value = self.value(ref)
         return None if value is None or value.ndim else float(value)

@@ -53,6 +53,7 @@ class Lowered(NamedTuple):
     problems: list[Problem]
     changes: list[Change]
     demands: list[Demand]
+    narrow_inputs: list[int]  # the places of those whose 64-bit values must fit in 32
 
 
 @dataclass
@@ -86,10 +87,18 @@ def lower(graph: Graph) -> Lowered:
         elif isinstance(output, Value) and output.scopes:
             interpreter.note(ref.node, graph.nodes[ref.node].op, "its output lies inside a cond")
     interpreter.check_portable([y for y in outputs if isinstance(y, Value)], graph)
-    changes = [] if interpreter.problems else interpreter.check_precision(outputs, graph)
+    precision = None if interpreter.problems else interpreter.check_precision(outputs, graph)
+    changes, narrow = (precision.changes(), precision.narrow_inputs()) if precision else ([], [])
     demands = {demand[1:]: demand for demand in reversed(interpreter.demands)}.values()
     problems = list(interpreter.problems.values())
-    return Lowered(inputs, outputs, problems, changes, list(demands)[::-1])
+    return Lowered(
+        inputs,
+        outputs,
+        problems,
+        changes,
+        list(demands)[::-1],
+        [i for i, x in enumerate(inputs) if x in narrow],
+    )
 
 
 class _Interpreter:
@@ -127,8 +136,8 @@ class _Interpreter:
                 advice = self.advice(graph, node) if node else ""
                 self.note(value.name, node.op if node else value.op, reason + advice)
 
-    def check_precision(self, outputs: list[Value], graph: Graph) -> list[Change]:
-        """Notes what needs 64 bits, and gives the changes for what does without."""
+    def check_precision(self, outputs: list[Value], graph: Graph) -> Precision:
+        """Notes what needs 64 bits."""
         cuttable = {
             ref: x
             for ref, x in self.tensors.items()
@@ -141,7 +150,7 @@ class _Interpreter:
         for value, reason in found.faults.items():
             node = graph.nodes.get(value.name)
             self.note(value.name, node.op if node else value.op, reason + advice)
-        return found.changes()
+        return found
 
     def run(
         self, graph: Graph, inputs: Sequence[Any], outputs: Sequence[Ref], prefix: str
@@ -219,6 +228,7 @@ class _Interpreter:
             )
             return [_DEAD if side.is_dead else side.enter(inputs[0]) for side in sides]
         if node.op == "Const":
+            require(node.attrs["value"] is not None, f"its dtype {node.dtypes[0]} is not supported")
             return [_stored(node, name)]
         if node.op in LOOPS:
             return lower_loop(node, inputs, frame.used[node.name], name, call)

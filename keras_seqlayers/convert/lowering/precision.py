@@ -80,6 +80,21 @@ class Precision:
             if (names := tuple(dict.fromkeys(value.name for value in filter(test, self._order))))
         ]
 
+    def narrow_inputs(self) -> list[Value]:
+        """The 64-bit inputs that the model takes to fit in 32 bits, which it then checks."""
+        if not self._has_64_bits:
+            return []
+        learns = _Float64.LEARNT in self._kinds.values()
+        return [
+            value
+            for value in self._order
+            if value.op == "input"
+            and (
+                (value.dtype == "int64" and not (value in self._truncated or self._is_wide(value)))
+                or (value.dtype == "float64" and learns)
+            )
+        ]
+
     def _study_uses(self) -> None:
         order, users = self._order, users_of(self._outputs)
         self._intervals: dict[Value, Interval] = {}
@@ -198,6 +213,9 @@ class Precision:
     def _enters_network(self, value: Value) -> bool:
         kinds = {self._kinds[arg] for arg in value.args}
         is_layer = value.op in _LINEAR and kinds != {_Float64.RAW}
+        is_layer = is_layer and not (
+            _Float64.RAW in kinds and any(map(_takes_differences, value.args))
+        )
         is_residual = value.op == "add" and _Float64.LEARNT in kinds
         return self._float64_throughout and (is_layer or is_residual)
 
@@ -253,6 +271,14 @@ def _given(order: list[Value]) -> set[Value]:
         if value.op == "input" or _floors_floats(value) or (parts and parts <= found):
             found.add(value)
     return found
+
+
+def _takes_differences(factor: Value) -> bool:
+    """Whether a matrix holds whole numbers of both signs, as no trained one does."""
+    while factor.args and len(copied(factor)) == 1:
+        factor = next(iter(copied(factor)))
+    data = factor.data if factor.op in ("constant", "weight") and factor.is_float else np.zeros(1)
+    return bool((data == np.round(data)).all() and (data < 0).any() and (data > 0).any())
 
 
 def _floors_floats(value: Value) -> bool:

@@ -105,7 +105,7 @@ def _mark(constants: Constants) -> dict[str, Mask]:
 
 def _off_value(graph: Graph, setting: Ref, masks: list[list[Mask]]) -> np.ndarray | None:
     """Ones or zeros, whichever makes some of each scope's masks keep more, and none less."""
-    given = graph.nodes[setting.node].attrs["value"] if setting.node in graph.nodes else None
+    given = graph.nodes[setting.node].attrs.get("value") if setting.node in graph.nodes else None
     if given is None or "float" not in graph.dtype(setting) or given.size > MOST_RATES:
         return None
     if graph.nodes[setting.node].trainable is not None and given.ndim == 0:

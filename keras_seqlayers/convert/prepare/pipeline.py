@@ -111,6 +111,7 @@ def _prepare(source: Source, options: Options, ledger: Ledger) -> Prepared:
     off_values = dropout.mark_dropout(graph, rates, _resolve_flags, ledger)
     conds.resolve_conds(graph, off_values)
     off_values |= dropout.mark_dropout(graph, rates, _resolve_flags, ledger)
+    refusals.refuse_held_rates(graph, _mark_dropout)
 
     declared = graph.inputs
     try:
@@ -213,3 +214,7 @@ def _listed_inputs(
 def _resolve_flags(graph: Graph) -> None:
     functions.lower_flag_conds(graph)
     conds.resolve_conds(graph, {})
+
+
+def _mark_dropout(graph: Graph) -> None:
+    dropout.mark_dropout(graph, [], _resolve_flags, Ledger(graph))

@@ -1,14 +1,26 @@
 """What stops a prepared graph from being a model, each with the arguments that get past it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from keras_seqlayers.convert.errors import GraphImportError, OptionsNeededError
+from keras_seqlayers.convert.errors import OptionsNeededError
 from keras_seqlayers.convert.graph import limits
-from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
-from keras_seqlayers.convert.graph.tracing import LSTM_OPS, Constants, is_scalar, used_by
+from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, const_node
+from keras_seqlayers.convert.graph.places import outermost
+from keras_seqlayers.convert.graph.shapes import infer_shapes
+from keras_seqlayers.convert.graph.tracing import (
+    LSTM_OPS,
+    VARIABLE_OPS,
+    Constants,
+    downstream,
+    from_data,
+    is_scalar,
+    used_by,
+)
 
+_MOST_HELD = 32  # each takes a pass over the graph
 _MAY_HAVE_AXES = (
     " If TensorFlow 1.1 or older wrote the file, a placeholder with an unknown size looks the "
     "same, and needs its shape in `inputs`."
@@ -60,6 +72,52 @@ def refuse_scalars(graph: Graph) -> None:
         )
 
 
+def refuse_held_rates(graph: Graph, mark_dropout: Callable[[Graph], None]) -> None:
+    """Names the numbers, taken from variables, with other values for which nothing is random."""
+
+    def draws(graph: Graph) -> bool:
+        scopes = graph.scopes()
+        return any(node.is_random for scope in scopes for node in scope.upstream(scope.outputs))
+
+    def cures(refs: list[Ref], value: float) -> bool:
+        tried = graph.copy()
+        constants = (const_node(f"{ref}/tried", np.array(value, graph.dtype(ref))) for ref in refs)
+        tried.rewire(dict(zip(refs, map(tried.add, constants), strict=True)))
+        mark_dropout(tried)
+        return not draws(tried)
+
+    held = _held_numbers(graph)[:_MOST_HELD] if draws(graph) else []
+    for value in 1.0, 0.0:
+        if held and cures(held, value):
+            for ref in list(held):
+                others = [other for other in held if other != ref]
+                held = others if cures(others, value) else held
+            constants = dict.fromkeys(map(graph.label, held), value)
+            raise OptionsNeededError(
+                f"Dropout takes its rate from {' and '.join(map(repr, constants))}, whose value at "
+                "inference the file does not show.",
+                f"Pass constants={constants}.",
+                {"constants": constants},
+            )
+
+
+def _held_numbers(graph: Graph) -> list[Ref]:
+    """The float scalars outside any loop that are variables, or that no known op makes of them."""
+    consumers, constants = graph.consumers(), Constants(graph)
+    variables = [
+        n.name for n in graph.nodes.values() if n.trainable is not None or n.op in VARIABLE_OPS
+    ]
+    names = (downstream(consumers, variables) - from_data(graph)) & outermost(graph)
+    used = (ref for node in graph.upstream(graph.outputs) for ref in node.inputs)
+    refs = [
+        ref
+        for ref in dict.fromkeys(used)
+        if ref.node in names and "float" in graph.dtype(ref)
+        if ref.node in variables or (constants.value(ref) is None and not constants.computes(ref))
+    ]
+    return [ref for ref, shape in zip(refs, infer_shapes(graph, refs), strict=True) if shape == ()]
+
+
 def refuse_shared_rates(graph: Graph, off_values: dict[Ref, np.ndarray]) -> None:
     """A setting cannot be both the rate of a `Dropout` and a number that predictions use."""
     used = used_by(graph, graph.outputs) if off_values else ()
@@ -96,11 +154,6 @@ def refuse_bad_inputs(graph: Graph, listed: list[Ref] | None) -> None:
             "40)} for features or (None,) for lengths. A scalar takes its value in `constants`.",
             {"inputs": shapes},
         )
-    for node in graph.nodes.values():
-        if node.op == "Const" and node.attrs["value"] is None:
-            raise GraphImportError(
-                f"Constant {node.name!r} has the unsupported dtype {node.dtypes[0]}."
-            )
 
 
 def _frozen_data(graph: Graph) -> list[str]:

@@ -28,7 +28,22 @@ def run(
     cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
 ) -> tuple[Tensor, State]:
     """Raises `NotImplementedError` where this build of the backend turns out to have no cuDNN."""
-    return fused.run(_kernel, cell, x, real, state, needs)
+    if keras.backend.backend() == "jax":
+        from keras_seqlayers.lstm.accelerators.on_jax import wherever_it_runs
+
+        return fused.run(wherever_it_runs(_kernel), cell, x, real, state, needs)
+    if x.shape[0] is not None:
+        return fused.run(_kernel, cell, x, real, state, needs)
+    # TensorFlow's op rejects a batch with no steps, so such a one gets a step of padding.
+    steps = ops.shape(x)[0]
+    extra = [(0, ops.maximum(1 - steps, 0)), (0, 0), (0, 0)]
+    x, real = (each if each is None else ops.pad(each, extra) for each in (x, real))
+    y, final = fused.run(_kernel, cell, x, real, state, needs)
+    held = (
+        new if new is None else ops.where(steps > 0, new, old)
+        for new, old in zip(final, state, strict=True)
+    )
+    return y[:steps], State(*held)
 
 
 def _kernel(cell: Cell, x: Tensor, state: State) -> tuple[Tensor, State]:

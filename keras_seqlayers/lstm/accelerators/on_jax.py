@@ -4,6 +4,7 @@ Its loops stop on their data, so JAX cannot differentiate them. What a second de
 the two passes comes from the equations instead.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,12 @@ from jax.interpreters.partial_eval import JaxprTracer
 
 from keras_seqlayers.lstm import portable
 from keras_seqlayers.lstm.accelerators import blocks
+from keras_seqlayers.lstm.accelerators.fused import Kernel
 from keras_seqlayers.lstm.equations import Cell, State, select, widened
 from keras_seqlayers.lstm.needs import Needs
 from keras_seqlayers.types import Tensor
 
+CUDNN_PLATFORM = "cuda"
 _FEW_STEPS = 128  # up to which a plain scan is as fast as the blocks, and compiles in half the time
 
 
@@ -34,6 +37,35 @@ def is_transforming(arguments: Any) -> bool:
         return isinstance(x, jax.core.Tracer) and hasattr(x, "batch_dim") and has_tangent(x.val)
 
     return any(map(has_tangent, jax.tree.leaves(arguments)))
+
+
+def wherever_it_runs(kernel: Kernel) -> Kernel:
+    """cuDNN's primitive has no batching rule and no CPU lowering. The equations step in there."""
+
+    def by_equations(cell: Cell, x: Tensor, state: State) -> Any:
+        return portable.run(cell, x, None, state, own_gradient=False)
+
+    def either(function: Callable[..., Any]) -> Callable[..., Any]:
+        fast, slow = partial(function, kernel), partial(function, by_equations)
+
+        @jax.custom_batching.custom_vmap
+        def chosen(*arguments: Any) -> Any:
+            return jax.lax.platform_dependent(*arguments, default=slow, **{CUDNN_PLATFORM: fast})
+
+        @chosen.def_vmap
+        def batched(size: int, is_batched: Any, *arguments: Any) -> Any:
+            axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
+            results = jax.vmap(slow, axes, axis_size=size)(*arguments)
+            return results, jax.tree.map(lambda _: True, results)
+
+        return chosen
+
+    # The two branches keep unlike traces, so the backward pass runs the forward one again.
+    forward = either(lambda run, *arguments: run(*arguments))
+    backward = either(lambda run, arguments, upstream: jax.vjp(run, *arguments)[1](upstream))
+    guarded = jax.custom_vjp(lambda *arguments: forward(*arguments))
+    guarded.defvjp(lambda *arguments: (forward(*arguments), arguments), backward)
+    return guarded
 
 
 def run(

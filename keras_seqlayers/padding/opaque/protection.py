@@ -69,7 +69,10 @@ class Protection:
         # What the layer takes for the steps' places. Those of the rows that it is shown, it sees.
         self.seen = {
             timeline: Timeline(
-                timeline.depth, parts=(self._shown(timeline),), recipe=lambda mask: mask
+                timeline.depth,
+                parts=(self._shown(timeline),),
+                recipe=lambda mask: mask,
+                is_unsearched=timeline.is_unsearched,
             )
             for layout in self.layouts.values()
             for timeline in layout.timelines.values()

@@ -10,7 +10,7 @@ import numpy as np
 from keras import backend, ops, tree
 
 from keras_seqlayers import internals
-from keras_seqlayers.padding import trial
+from keras_seqlayers.padding import masks, trial
 from keras_seqlayers.padding.errors import PaddingError
 from keras_seqlayers.padding.given_masks import Narrowing
 from keras_seqlayers.padding.opaque import samples as sampling
@@ -43,10 +43,12 @@ _REMEDY = (
 
 def plan_opaque(site: Site) -> Step:
     found = _padding_to_find(site)
+    site.planner.masking += [site.op] if found else []
     layouts = {s: found[s].after if s in found else Layout(s.layout.home.axes) for s in site.specs}
     if not any(layout.is_padded for layout in layouts.values()):
         return Step([Layout.plain(rank) for rank in site.ranks], needs=Needs.NOTHING)
-    return in_isolation(_Trial(site, layouts, found).step)
+    with masks.keeping_masks():
+        return in_isolation(_Trial(site, layouts, found).step)
 
 
 def _padding_to_find(site: Site) -> dict[Spec, Narrowing]:
@@ -60,7 +62,10 @@ def _padding_to_find(site: Site) -> dict[Spec, Narrowing]:
     sequences = (
         s for s in tree.flatten(site.args[0]) if s and s.rank > 1 + backend.is_float_dtype(s.dtype)
     )
-    return {spec: Narrowing(spec.layout, [0, 1]) for spec in sequences if spec.shape[1] != 1}
+    found = {spec: Narrowing(spec.layout, [0, 1]) for spec in sequences if spec.shape[1] != 1}
+    for narrowing in found.values():
+        narrowing.after.timelines[1].is_unsearched = True
+    return found
 
 
 class _Trial:

@@ -12,6 +12,7 @@ from keras import backend, ops, tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.padding import masks, trial
+from keras_seqlayers.padding.run import in_plan
 
 Result = TypeVar("Result")
 _NOISE = (
@@ -39,7 +40,7 @@ class _Host(keras.Layer):
 def in_isolation(function: Callable[[], Result]) -> Result:
     """A new thread is outside whatever graph, trace or scope the caller is in."""
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function).result()
+        return thread.submit(in_plan()(function)).result()
 
 
 class Sandbox:

@@ -43,8 +43,9 @@ class Merging:
             site, [(s, [labels.get(a, (s, a)) for a in range(s.rank)]) for s in self.sequences]
         )
         self.batch, timeline = meeting.axes["b"] or BATCH, meeting.axes["t"]
-        self.entry_value = entry_padding_value(site.op.layer) if len(self.inputs) == 1 else None
         is_nested = any(spec.layout.is_nested for spec in self.sequences)
+        is_alone = len(self.inputs) == 1
+        self.entry_value = entry_padding_value(site.op.layer, is_nested) if is_alone else None
         self.narrows = self.mask_zero or self.entry_value is not None or is_nested
         self.rows = Rows() if timeline or self.narrows or isinstance(self.batch, Rows) else BATCH
         self.merged = {spec: self._merged(spec) for spec in self.sequences}
@@ -55,6 +56,7 @@ class Merging:
         self.takes = {s: meeting.takes.get(s, s.layout) for s in self.sequences}
         self.before = self.after = timeline if isinstance(timeline, Timeline) else None
         if self.narrows:
+            site.planner.masking.append(site.op)
             self.takes = {spec: layout.home for spec, layout in self.takes.items()}
             self.before = self.before and self.before.home
             self.after = self.before.narrowed() if self.before else Timeline()
@@ -112,7 +114,7 @@ class Merging:
             tensors = [call.values[spec] for spec in self.inputs]
             if self.mask_zero:  # what lies under a nested mask does not count
                 tensors = [run.fill(call.values[spec], self.takes[spec]) for spec in self.inputs]
-            found.append(real_by_value(self.site.op.layer, tensors, self.axes, self.mask_zero))
+            found.append(real_by_value(self.entry_value, tensors, self.axes, self.mask_zero))
         if not found and (self.narrows or isinstance(self.batch, Rows)):
             found.append(ops.ones([ops.shape(first)[axis] for axis in self.axes], "bool"))
         return masks.combine(*found)
@@ -192,10 +194,9 @@ class Merging:
 
 
 def real_by_value(
-    layer: Any, inputs: list[Tensor], axes: Sequence[int], mask_zero: bool
+    value: float | None, inputs: list[Tensor], axes: Sequence[int], mask_zero: bool
 ) -> Tensor | None:
-    """The steps that are not all zero, if that is asked for, and not all padding to `layer`."""
-    value = entry_padding_value(layer) if len(inputs) == 1 else None
+    """The steps that are not all zero, if that is asked for, and not all `value`."""
     found = [] if value is None else [masks.steps_other_than(value, inputs[0], axes)]
     if mask_zero:
         found.append(reduce(ops.logical_or, (masks.steps_other_than(0, x, axes) for x in inputs)))

@@ -1,0 +1,90 @@
+"""Refuses a sequence that has no mask, if the plain Keras model around it has lost one.
+
+A symbolic graph shows our layers where their mask went. The `call` of a subclass or of a custom
+layer does not, and nor does a loss see the model. So the model is found on the stack, and judged
+by the rules and the trial that a wrapper would apply.
+"""
+
+import weakref
+from typing import Any
+
+from keras import tree
+
+from keras_seqlayers import export, internals
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.errors import PaddingError, describe
+from keras_seqlayers.padding.run import is_in_plan
+from keras_seqlayers.padding.steps import END_THE_MASK, Spec, is_tensor, tensors_in
+from keras_seqlayers.padding.stock import has_own_rule, inner_padding_value, stock_class
+from keras_seqlayers.padding.timelines import BATCH, Layout, Timeline
+from keras_seqlayers.padding.upstream import Followed, followed, judge_call
+from keras_seqlayers.types import Tensor
+
+_REMEDY = (
+    "Make the model a `keras_seqlayers.Model`: subclass that, or convert a Sequential or "
+    "Functional model with `from_keras`. Or wrap it, as in `MaskZero(model, mask_value=None)`."
+)
+_judged: weakref.WeakKeyDictionary[Any, dict[str, list[Followed]]] = weakref.WeakKeyDictionary()
+
+
+@export.uncompiled
+def refuse_lost_mask(name: str) -> None:
+    """For a layer or a loss that has got no mask, within the call of other layers."""
+    calls = [] if internals.is_dry_run() or is_in_plan() else internals.running_calls()
+    if not calls:
+        return
+    outermost, inputs = calls[-1]
+    is_masked = any(masks.any_mask_of(x) is not None for x in tensors_in(inputs))
+    is_seen = all(internals.graph_of(op) or stock_class(op) or has_own_rule(op) for op, _ in calls)
+    if (is_seen and not is_masked) or getattr(outermost, "is_import", False):
+        return
+    for facts in _judge(outermost, inputs):
+        if facts.leak or (is_masked and facts.missed):
+            raise PaddingError(
+                f"The sequence that reaches {name} has no mask, and padding changes the result of "
+                f"{describe(outermost)}, which calls it. {_REMEDY}"
+            )
+
+
+@export.uncompiled
+def refuse_padding(name: str, y_pred: Tensor, mask: Tensor | None) -> None:
+    """Raises if a model is scoring `y_pred`, and that has padding which its mask does not show."""
+    if mask is None:
+        refuse_lost_mask(repr(name))
+    scoring = None if internals.is_dry_run() or is_in_plan() else internals.scoring_model()
+    if scoring is None or (hasattr(scoring.model, "findings") and not scoring.model.is_import):
+        return
+    if (graph := internals.graph_of(scoring.model)) is not None:
+        judged = list(map(followed, graph.outputs))
+    else:
+        judged = _judge(scoring.model, scoring.x)
+    # A `compute_loss` of the user's own may hand on something that it has made of an output.
+    pairs = zip(judged, tree.flatten(scoring.y_pred), strict=False)
+    for facts in [facts for facts, output in pairs if output is y_pred] or judged:
+        has_padding = facts.layout.timelines and facts.layout.rank == len(y_pred.shape)
+        if (facts.leak or mask is None) and (has_padding or (facts.leak and graph is None)):
+            raise internals.past_compile_loss(
+                PaddingError(
+                    f"The output that reaches {name!r} has padding, and "
+                    f"{facts.leak or 'its mask is lost on the way'}. {_REMEDY} {END_THE_MASK}"
+                )
+            )
+
+
+def _judge(model: Any, inputs: Any) -> list[Followed]:
+    """What is known of each flat output, if there is a mask to lose."""
+    specs = tree.map_structure(lambda x: _spec(x) if is_tensor(x) else x, inputs)
+    flat = [spec for spec in tree.flatten(specs) if isinstance(spec, Spec)]
+    if inner_padding_value(model) is None and not any(spec.layout.is_padded for spec in flat):
+        return []
+    key = repr([(spec.rank, spec.dtype, list(spec.layout.timelines)) for spec in flat])
+    known = _judged.setdefault(model, {})
+    if key not in known:
+        known[key] = judge_call(model, specs)
+    return known[key]
+
+
+def _spec(x: Tensor) -> Spec:
+    mask, rank = masks.any_mask_of(x), len(x.shape)
+    depths = range(0 if mask is None else len(mask.shape) - 1)
+    return Spec.of(x, Layout((BATCH, *map(Timeline, depths), *[None] * rank)[:rank]))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import keras
 from keras.src import backend
 from keras.src.backend.common import global_state
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.layers.rnn import dropout_rnn_cell
@@ -21,7 +22,7 @@ from keras.src.trainers.data_adapters import data_adapter_utils
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 
-__all__ = ["Functional", "scale_loss_for_distribution", "unscale_loss_for_distribution"]
+__all__ = ["Functional", "get_keras_mask", "set_keras_mask", "scale_loss_for_distribution", "unscale_loss_for_distribution"]
 
 # Up to 3.15, a model's `training` overrides the one that a layer was given in the graph.
 OUTER_TRAINING_WINS = keras.version().split(".")[:2] == ["3", "15"]
@@ -401,7 +402,11 @@ def replace_scoring(
 class Stack(keras.Sequential):
     """The layers that our `Sequential` holds, which never run as this model would run them."""
 
-    _default_save_signature = None  # TensorFlow would trace it for a SavedModel
+    _default_save_signature = None  # TensorFlow would trace it for a SavedModel, and its graph's
+
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        children = super()._trackable_children(*args, **kwargs)
+        return {name: child for name, child in children.items() if name != "_functional"}
 
 
 def refuse_legacy_format() -> None:

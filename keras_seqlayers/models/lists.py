@@ -246,7 +246,7 @@ def run_callbacks(
 
 def _outputs_in(outputs: Any) -> list[Padded]:
     found: list[Padded] = []
-    map_padded(lambda padded: found.append(padded) or True, outputs)  # type: ignore[func-returns-value]
+    map_padded(found.append, outputs)
     return found
 
 

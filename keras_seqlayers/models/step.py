@@ -27,8 +27,16 @@ class Padded(NamedTuple):
 
 
 def map_padded(function: Any, structure: Any) -> Any:
-    """`structure`, with `function(leaf)` in place of each `Padded`."""
-    return tree.traverse(lambda x: function(x) if isinstance(x, Padded) else None, structure)
+    """`structure`, with `function(leaf)` in place of each `Padded`, in the order of `flatten`."""
+    if isinstance(structure, Padded):
+        return function(structure)
+    if isinstance(structure, dict):
+        mapped = {key: map_padded(function, structure[key]) for key in sorted(structure)}
+        return type(structure)((key, mapped[key]) for key in structure)
+    if isinstance(structure, list | tuple):
+        parts = [map_padded(function, part) for part in structure]
+        return type(structure)(*parts) if hasattr(structure, "_fields") else type(structure)(parts)
+    return structure
 
 
 class SameLength(NamedTuple):
@@ -75,7 +83,7 @@ class Step:
         return map_padded(self._unpack, data)
 
     def _unpack(self, padded: Padded) -> Tensor:
-        padded = tree.map_structure(as_tensor, padded)
+        padded = Padded(as_tensor(padded.values), {a: as_tensor(m) for a, m in padded.masks.items()}, padded.shares)
         real, values = RealSteps(dict(padded.masks)), padded.values
         for tensor in values, *padded.masks.values():
             self.columns[id(tensor)] = len(self._unpacked)

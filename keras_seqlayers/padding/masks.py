@@ -1,8 +1,4 @@
-"""Reading, attaching and applying Keras masks inside `call`.
-
-Keras has no public getter or setter for a tensor's mask, and under `jax.jit` it is not even an
-attribute. Calling a layer is the one route that works everywhere, so two tiny layers do it.
-"""
+"""Reading, attaching and applying Keras masks inside `call`."""
 
 import contextlib
 import math
@@ -16,36 +12,17 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_seqlayers import export
+from keras_seqlayers import export, internals
 from keras_seqlayers.lstm import accelerators
 from keras_seqlayers.padding.formats import AXES
 from keras_seqlayers.types import Shape, Tensor
 
 
-class _MaskWriter(keras.layers.Layer):
-    def call(self, tensor: Tensor, mask: Tensor = None) -> Tensor:
-        return tensor
-
-    def compute_mask(self, tensor: Tensor, mask: Tensor) -> Tensor:
-        return mask
-
-
-class _MaskReader(keras.layers.Layer):
-    def call(self, tensors: Any, mask: Any = None) -> Any:
-        return mask
-
-    def compute_mask(self, tensors: Any, mask: Any) -> None:
-        return None
-
-
-# The dtype is stated so that importing this module does not settle Keras's global policy.
-_write_mask = _MaskWriter(name="write_mask", dtype="float32", autocast=False)
-_read_mask = _MaskReader(name="read_mask", dtype="float32", autocast=False)
-
-
 def mask_of(tensors: Any) -> Any:
     """The mask that a tensor carries, or None; for nested tensors, the same nest of masks."""
-    return _read_mask(tensors)
+    if isinstance(tensors, list | tuple | dict):
+        return tree.map_structure(internals.get_keras_mask, tensors)
+    return internals.get_keras_mask(tensors)
 
 
 _vouched: dict[int, Tensor] = {}
@@ -77,7 +54,9 @@ def attach_mask(new_tensor: Tensor, mask: Tensor | None) -> Tensor:
 
     A cast, reshape or transpose that changes nothing may return its argument: it is not new.
     """
-    return new_tensor if mask is None else _write_mask(new_tensor, mask=mask)
+    if mask is not None:
+        internals.set_keras_mask(new_tensor, mask)
+    return new_tensor
 
 
 @contextlib.contextmanager

@@ -102,7 +102,5 @@ def test_an_export_is_exact(tmp_path):
 
     model = randomise(ksl.Sequential([*stack()[:-1], ksl.BlockLSTM(2, return_sequences=False)]))
     model.export(tmp_path / "model", verbose=False)
-    close(
-        tf.saved_model.load(tmp_path / "model").serve(pad(X, left=True)),
-        model.predict(X, verbose=0),
-    )
+    exported = tf.saved_model.load(tmp_path / "model")
+    close(exported.serve(pad(X, left=True)), model.predict(X, verbose=0))

@@ -151,7 +151,11 @@ def test_other_mistakes_name_their_row():
 
 def test_validation_split_holds_out_the_last_rows():
     model, alone = build(windows)
-    model.compile(keras.optimizers.SGD(0.0), "mse", steps_per_execution=2)
+    model.compile(
+        keras.optimizers.SGD(0.0),
+        "mse",
+        steps_per_execution=1 + (keras.backend.backend() != "torch"),
+    )
     history = model.fit(X, Y, batch_size=1, epochs=2, validation_split=0.4, verbose=0).history
     close(history["loss"], [mse(alone(X[:3]), Y[:3])] * 2)
     close(history["val_loss"], [mse(alone(X[3:]), Y[3:])] * 2)

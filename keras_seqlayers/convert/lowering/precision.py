@@ -85,10 +85,13 @@ class Precision:
         if not self._has_64_bits:
             return []
         learns = _Float64.LEARNT in self._kinds.values()
+        # A choice may pass over the large entries.
+        chosen = {x for v in self._order if v.op in ("where", "select") for x in v.args[1:]}
         return [
             value
             for value in self._order
             if value.op == "input"
+            and value not in chosen
             and (
                 (value.dtype == "int64" and not (value in self._truncated or self._is_wide(value)))
                 or (value.dtype == "float64" and learns)

@@ -1,6 +1,8 @@
 """Checks that need a batch's values, which a compiled call does not have."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -8,6 +10,18 @@ from keras import ops
 
 from keras_seqlayers import export, internals
 from keras_seqlayers.types import Tensor
+
+# What takes the `[row, kind]` of a fault in a batch's labels, in place of an error.
+label_sink: ContextVar[Callable[[Tensor], None] | None] = ContextVar("label_sink", default=None)
+
+
+@contextlib.contextmanager
+def label_faults_to(sink: Callable[[Tensor], None] | None) -> Iterator[None]:
+    token = label_sink.set(sink)
+    try:
+        yield
+    finally:
+        label_sink.reset(token)
 
 
 def first_fault(faults: Tensor, rows: Tensor | None = None) -> Tensor:

@@ -22,7 +22,13 @@ from keras.src.trainers.data_adapters import data_adapter_utils
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 
-__all__ = ["Functional", "get_keras_mask", "set_keras_mask", "scale_loss_for_distribution", "unscale_loss_for_distribution"]
+__all__ = [
+    "Functional",
+    "get_keras_mask",
+    "scale_loss_for_distribution",
+    "set_keras_mask",
+    "unscale_loss_for_distribution",
+]
 
 # Up to 3.15, a model's `training` overrides the one that a layer was given in the graph.
 OUTER_TRAINING_WINS = keras.version().split(".")[:2] == ["3", "15"]
@@ -150,6 +156,8 @@ def scoring_model() -> Scoring | None:
         # By name, since `torch.compile` rewrites the code, and resumes it under a longer name.
         if any(name in frame.f_code.co_name for name in _SCORING):
             model, x, y_pred = (frame.f_locals.get(name) for name in ("self", "x", "y_pred"))
+            if x is None and "data" in frame.f_locals:
+                x = keras.utils.unpack_x_y_sample_weight(frame.f_locals["data"])[0]
             if isinstance(model, keras.Model) and (x is not None or graph_of(model) is not None):
                 return Scoring(model, x, y_pred)
     return None

@@ -42,8 +42,8 @@ class CTC(keras.Loss):
 
     A label needs one frame for each entry, and one more between two equal ones. A label with too
     few frames, or with an entry that is no class, is an error that names its row. Under XLA, only
-    `Model` can raise it; elsewhere that row's loss is NaN and gives no gradient. A row with no
-    frames is not scored.
+    `Model` can raise it; elsewhere that row's loss is NaN, and the batch gives no gradient. A
+    row with no frames is not scored.
 
     Args:
         blank_index: The class of the blank. -1 is the last.
@@ -83,9 +83,12 @@ class CTC(keras.Loss):
     @internals.keeping_weights
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         losses, found = self.row_losses(y_true, y_pred, sample_weight, _said_by_model(y_pred))
-        counts, is_sound = masks.mask_of(losses), ops.equal(found, 0)
-        losses = masks.fill(losses, faults.raise_if_possible(found, FAULTS, is_sound), math.nan)
-        losses = masks.attach_mask(losses, ops.logical_or(counts, ~is_sound))
+        if (sink := faults.label_sink.get()) is not None:
+            sink(faults.first_fault(found))
+        else:
+            counts, is_sound = masks.mask_of(losses), ops.equal(found, 0)
+            losses = masks.fill(losses, faults.raise_if_possible(found, FAULTS, is_sound), math.nan)
+            losses = masks.attach_mask(losses, ops.logical_or(counts, ~is_sound))
         weights = as_tensor(sample_weight)
         if self.reduction in ("none", None):
             return (
@@ -120,14 +123,14 @@ class CTC(keras.Loss):
         said = False if getattr(real_steps.noted(y_pred), "is_softmax", False) else said
         from_logits = said if self.from_logits is None else self.from_logits
         logits, is_unclear = self._logits(y_pred, scores, real, from_logits)
-        listed = real_steps.noted(y_true)
+        listed = (real_steps.noted(y_true) or real_steps.RealSteps()).mask
         labels = ops.cast(ops.convert_to_tensor(y_true), self.dtype)
         wrong = [
-            *ctc.label_faults(labels, logits.shape[-1], self.blank_index, listed and listed.mask),
+            *ctc.label_faults(labels, logits.shape[-1], self.blank_index, listed),
             is_unclear,
         ]
         is_sound = ~ops.any(ops.stack(wrong), axis=0)
-        labels = masks.fill(labels, masks.combine(is_sound[:, None], listed and listed.mask), -1)
+        labels = masks.fill(labels, masks.combine(is_sound[:, None], listed), -1)
         losses, fits = ctc.row_losses(
             ops.cast(labels, "int32"), logits, real, self.blank_index, is_sound
         )
@@ -135,6 +138,8 @@ class CTC(keras.Loss):
         found = ops.zeros_like(fits, dtype="int32")
         for kind, is_wrong in reversed(list(enumerate(wrong, 1))):
             found = ops.where(ops.logical_and(is_wrong, ops.any(real, axis=1)), kind, found)
+        # A compiled step goes on to its update, which such a batch must not drive.
+        losses = ops.where(ops.any(found > 0), ops.stop_gradient(losses), losses)
         return masks.attach_mask(losses, ops.logical_and(fits, is_sound)), found
 
     def _logits(

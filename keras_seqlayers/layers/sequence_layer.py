@@ -62,8 +62,8 @@ class SequenceLayer(VersionedLayer):
             return self._call_in_graph(inputs, kwargs)
         if (lost := nested.mask_in_nested_model(self)) is not None:
             kwargs["mask"] = lost
-        if self.format_version > 1 and not self._has_mask(inputs, kwargs):
-            unwrapped.refuse_lost_mask(describe(self))
+        if self.format_version > 1 and not is_in_plan():
+            self._check_custom_code(inputs, kwargs)
         if self.activity_regularizer is None:
             outputs = super().__call__(inputs, **self.keras_arguments(kwargs))
         else:
@@ -73,13 +73,20 @@ class SequenceLayer(VersionedLayer):
                 masks.vouch_for(output, mask)
         return outputs
 
-    def _has_mask(self, inputs: Any, kwargs: dict[str, Any]) -> bool:
-        """Whether the call says which steps are real, or the layer finds out."""
-        given = [kwargs.get(key) for key in (*_MASK_ARGUMENTS, "sequence_length")]
-        if is_in_plan() or entry_padding_value(self) is not None:
-            return True
-        carried = (masks.any_mask_of(x) for x in tensors_in(inputs))
-        return any(each is not None for each in (*tree.flatten(given), *carried))
+    def _check_custom_code(self, inputs: Any, kwargs: dict[str, Any]) -> None:
+        """Refuses a sequence whose mask the code around this call has lost."""
+        tensors, axes = tensors_in(inputs), AXES[self.data_format]
+        if not tensors or len(tensors[0].shape) <= max(axes):
+            return
+        grid = tuple(tensors[0].shape[axis] for axis in axes)
+        given = tree.flatten([kwargs.get(key) for key in (*_MASK_ARGUMENTS, "sequence_length")])
+        if any(masks.any_mask_of(x) is not None for x in tensors):
+            return
+        if any(each is not None for each in given):
+            unwrapped.note_given_mask(grid)
+        elif entry_padding_value(self, is_masked=True) is None:
+            finder = None if entry_padding_value(self) is None else self
+            unwrapped.refuse_lost_mask(describe(self), tensors[0], grid, finder)
 
     def keras_arguments(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keyword arguments in the form that `call` takes."""

@@ -188,6 +188,10 @@ class Functional(Model, internals.Functional):
         # The base class reads `layers` before it takes attributes.
         internals.set_untracked(self, **options)
         Model.__init__(self, *args, **kwargs)
+        for index in self.narrow_inputs:  # for a model that is derived from the same inputs
+            self.inputs[index].is_narrow = True
+        narrow = [i for i, x in enumerate(self.inputs) if getattr(x, "is_narrow", False)]
+        internals.set_untracked(self, narrow_inputs=narrow)
         if self.masking:
             self.mask_inputs(**self.masking)
         if internals.graph_of(self) is None:  # a subclass's `call` reaches it by `super().call`

@@ -57,12 +57,18 @@ class Fault(keras.Metric):
 
     def __init__(self) -> None:
         super().__init__(name="fault")
+        self.is_used = False
         self.found = self.add_variable((3,), "zeros", "float32", "only_first_replica", "found")
 
-    def note(self, row: Tensor, kind: Tensor, is_in_data: bool) -> None:
-        found = ops.cast(ops.stack([row, kind, ops.full_like(kind, is_in_data)]), "float32")
-        earlier = ops.convert_to_tensor(self.found)
-        self.found.assign(ops.where(earlier[1] > 0, earlier, found))
+    def note(self, fault: Tensor, is_in_data: bool = False) -> None:
+        """Takes `[row, kind]`. It raises at once where it can, and so before any update."""
+        found = ops.cast(ops.pad(fault, [(0, 1)], constant_values=int(is_in_data)), "float32")
+        self.is_used = True
+        if faults.has_values(found) and not internals.is_dry_run():
+            self.raise_for(found)
+        elif internals.can_assign():
+            earlier = ops.convert_to_tensor(self.found)
+            self.found.assign(ops.where(earlier[1] > 0, earlier, found))
 
     @staticmethod
     def raise_for(found: Tensor) -> None:
@@ -82,7 +88,7 @@ class LossTracker(keras.Metric):
         super().__init__(name="loss")
         self.is_customised = is_customised
         self.rest = self.add_variable((2,), "zeros", name="rest")
-        self.fault: Fault | None = None
+        self.fault = Fault()
         self.shares: list[_Share] = []
         self.compiled = self.add_variable((), "zeros", name="compiled")  # of the current step
 
@@ -160,8 +166,7 @@ class _OverRealSteps:
         is_ctc = getattr(loss, "fn", None) is keras.losses.ctc  # which counts every frame
         self.loss = CTC(from_logits=True, reduction=loss.reduction) if is_ctc else loss
         self.name, self.share, self.readings = loss.name, share, _Readings()
-        if isinstance(self.loss, CTC):
-            self.fault = tracker.fault = tracker.fault or Fault()
+        self.fault = tracker.fault
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Tensor:
         loss, step = self.loss, current_step()
@@ -201,8 +206,9 @@ class _OverRealSteps:
         outputs = step.outputs[-1] if step.outputs else []
         said = (gives_logits(step.model, i) for i, y in enumerate(outputs) if y is y_pred)
         values, found = self.loss.row_losses(y_true, y_pred, sample_weight, next(said, None))
-        row, kind = ops.unstack(faults.first_fault(found, shares["index"] if shares else None))
-        self.fault.note(row, kind, is_in_data=bool(shares))
+        self.fault.note(
+            faults.first_fault(found, shares["index"] if shares else None), bool(shares)
+        )
         return values
 
     def _tracked(self, result: Total, is_summed: bool) -> Tensor:

@@ -81,6 +81,10 @@ class Sequential(Model):
         graph = internals.graph_of(self._sequential)
         return graph.inputs[0] if graph is not None and None in graph.inputs[0].shape else None
 
+    def check_inputs(self, x: Any) -> None:
+        if self.layers and isinstance(self.layers[0], Model):
+            self.layers[0].check_inputs(x)
+
     def declare_inputs(self, columns: Sequence[Column]) -> None:
         if self.built or len(columns) != 1:
             return

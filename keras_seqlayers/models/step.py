@@ -4,8 +4,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from keras import tree
-
 from keras_seqlayers.padding import masks, real_steps
 from keras_seqlayers.padding.real_steps import RealSteps
 from keras_seqlayers.scoring.batch import as_tensor
@@ -83,7 +81,11 @@ class Step:
         return map_padded(self._unpack, data)
 
     def _unpack(self, padded: Padded) -> Tensor:
-        padded = Padded(as_tensor(padded.values), {a: as_tensor(m) for a, m in padded.masks.items()}, padded.shares)
+        padded = Padded(
+            as_tensor(padded.values),
+            {a: as_tensor(m) for a, m in padded.masks.items()},
+            padded.shares,
+        )
         real, values = RealSteps(dict(padded.masks)), padded.values
         for tensor in values, *padded.masks.values():
             self.columns[id(tensor)] = len(self._unpacked)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_seqlayers import internals
+from keras_seqlayers import faults, internals
 from keras_seqlayers.losses import CTC
 from keras_seqlayers.models import scoring, targets
 from keras_seqlayers.models.columns import Column
@@ -55,14 +55,16 @@ class Trainer(internals.Hooks, keras.Model):
         return is_needed
 
     def _raising_faults(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        fault = self._fault
+
         def run(*arguments: Any) -> Any:
             results = function(*arguments)
-            if (fault := self.metrics[0].fault) is not None:
+            if fault.is_used:
                 with internals.state_of_step(self, results) as value_of:
                     fault.raise_for(value_of(fault.found))
             return results
 
-        return run if self.names_rows else function
+        return run
 
     @property
     def names_rows(self) -> bool:
@@ -79,7 +81,8 @@ class Trainer(internals.Hooks, keras.Model):
         @internals.keeping_weights
         def run(*arguments: Any) -> Any:
             *state, given = arguments
-            with Step(self) as step:
+            sink = None if kind == "predict" else self._fault.note
+            with Step(self) as step, faults.label_faults_to(sink):
                 data = step.unpack(given)
                 if kind == "train" and self._class_weight is not None:
                     data = self._with_class_weights(step, data)
@@ -124,6 +127,7 @@ class Trainer(internals.Hooks, keras.Model):
         tracker = scoring.LossTracker(overrides(self, "compute_loss", "train_step", "test_step"))
         losses = functools.partial(scoring.Losses, tracker)
         internals.replace_scoring(self, tracker, losses, scoring.Metrics)
+        internals.set_untracked(self, _fault=tracker.fault)
         self.findings.clear()
 
     compile.__doc__ = keras.Model.compile.__doc__

@@ -15,10 +15,15 @@ from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.errors import PaddingError, describe
 from keras_seqlayers.padding.run import is_in_plan
 from keras_seqlayers.padding.steps import END_THE_MASK, Spec, is_tensor, tensors_in
-from keras_seqlayers.padding.stock import has_own_rule, inner_padding_value, stock_class
+from keras_seqlayers.padding.stock import (
+    has_own_rule,
+    inner_padding_value,
+    padding_value,
+    stock_class,
+)
 from keras_seqlayers.padding.timelines import BATCH, Layout, Timeline
 from keras_seqlayers.padding.upstream import Followed, followed, judge_call
-from keras_seqlayers.types import Tensor
+from keras_seqlayers.types import Shape, Tensor
 
 _REMEDY = (
     "Make the model a `keras_seqlayers.Model`: subclass that, or convert a Sequential or "
@@ -27,16 +32,52 @@ _REMEDY = (
 _judged: weakref.WeakKeyDictionary[Any, dict[str, list[Followed]]] = weakref.WeakKeyDictionary()
 
 
-@export.uncompiled
-def refuse_lost_mask(name: str) -> None:
-    """For a layer or a loss that has got no mask, within the call of other layers."""
+_given: dict[int, set[Shape]] = {}  # by the id of the outermost layer's first input
+
+
+def _custom_call() -> tuple[Any, Any, bool] | None:
+    """The outermost running layer and its inputs, and whether graphs show all that it does."""
     calls = [] if internals.is_dry_run() or is_in_plan() else internals.running_calls()
-    if not calls:
-        return
-    outermost, inputs = calls[-1]
-    is_masked = any(masks.any_mask_of(x) is not None for x in tensors_in(inputs))
+    if not calls or getattr(calls[-1][0], "is_import", False) or not tensors_in(calls[-1][1]):
+        return None
     is_seen = all(internals.graph_of(op) or stock_class(op) or has_own_rule(op) for op, _ in calls)
-    if (is_seen and not is_masked) or getattr(outermost, "is_import", False):
+    return *calls[-1], is_seen
+
+
+@export.uncompiled
+def note_given_mask(grid: Shape) -> None:
+    """Custom code has passed a mask or lengths, whose origin no trial can follow."""
+    if (call := _custom_call()) and not call[2]:
+        first = tensors_in(call[1])[0]
+        _given.setdefault(id(first), set()).add(grid)
+        weakref.finalize(first, _given.pop, id(first), None)
+
+
+@export.uncompiled
+def refuse_lost_mask(name: str, x: Tensor, grid: Shape, finder: Any = None) -> None:
+    """For a layer or a loss that has got no mask, within the call of other layers.
+
+    Args:
+        grid: The sizes of the batch and of time in `x`.
+        finder: The layer, if it will look for padding itself since it has got no mask.
+    """
+    if (call := _custom_call()) is None:
+        return
+    outermost, inputs, is_seen = call
+    tensors = tensors_in(inputs)
+    is_masked = any(masks.any_mask_of(each) is not None for each in tensors)
+    if grid in _given.get(id(tensors[0]), ()) and grid[1] != 1:
+        raise PaddingError(
+            f"The sequence that reaches {name} has no mask, though an earlier layer was given a "
+            "mask or lengths for as many steps. Give this one a `mask` too, which is all true if "
+            "it has no padding."
+        )
+    if finder is not None:
+        others = (part for part in internals.sublayers(outermost) if part is not finder)
+        is_first = not is_masked and all(padding_value(part) is None for part in others)
+        if is_first or any(x is each for each in tensors):
+            return
+    if is_seen and not is_masked:
         return
     for facts in _judge(outermost, inputs):
         if facts.leak or (is_masked and facts.missed):
@@ -50,8 +91,9 @@ def refuse_lost_mask(name: str) -> None:
 def refuse_padding(name: str, y_pred: Tensor, mask: Tensor | None) -> None:
     """Raises if a model is scoring `y_pred`, and that has padding which its mask does not show."""
     if mask is None:
-        refuse_lost_mask(repr(name))
-    scoring = None if internals.is_dry_run() or is_in_plan() else internals.scoring_model()
+        refuse_lost_mask(repr(name), y_pred, tuple(y_pred.shape[:2]))
+    is_inside = internals.is_dry_run() or is_in_plan() or internals.running_calls()
+    scoring = None if is_inside else internals.scoring_model()
     if scoring is None or (hasattr(scoring.model, "findings") and not scoring.model.is_import):
         return
     if (graph := internals.graph_of(scoring.model)) is not None:
@@ -60,7 +102,8 @@ def refuse_padding(name: str, y_pred: Tensor, mask: Tensor | None) -> None:
         judged = _judge(scoring.model, scoring.x)
     # A `compute_loss` of the user's own may hand on something that it has made of an output.
     pairs = zip(judged, tree.flatten(scoring.y_pred), strict=False)
-    for facts in [facts for facts, output in pairs if output is y_pred] or judged:
+    found = [facts for facts, output in pairs if output is y_pred]
+    for facts in found or (judged if mask is None else ()):
         has_padding = facts.layout.timelines and facts.layout.rank == len(y_pred.shape)
         if (facts.leak or mask is None) and (has_padding or (facts.leak and graph is None)):
             raise internals.past_compile_loss(

@@ -7,6 +7,7 @@ import keras
 from keras import ops
 
 from keras_seqlayers.padding import masks, real_steps
+from keras_seqlayers.padding.real_steps import RealSteps
 from keras_seqlayers.scoring.batch import Batch, Reading, as_tensor
 from keras_seqlayers.types import Tensor
 
@@ -24,12 +25,13 @@ class Total(NamedTuple):
 
 def loss_values(loss: keras.Loss, reading: Reading, batch: Batch) -> tuple[Tensor, Batch]:
     """The values before their reduction, and the batch whose rows they are for."""
-    given = batch.real
+    given, labels = batch.real, real_steps.noted(batch.y_true)
     batch = batch.as_steps(keep_rank=True) if reading.by_step else batch.as_rows(reading)
     batch = batch.with_stand_ins()
-    if given.masks and not reading.by_step:
-        real_steps.note(batch.y_pred, given)  # for a loss that calls `mask_of`
     y_true, y_pred = as_tensor(batch.y_true, loss.dtype), as_tensor(batch.y_pred, loss.dtype)
+    if given.masks and not reading.by_step:  # for a loss that calls `mask_of`
+        real_steps.note(y_pred, given)
+        real_steps.note(y_true, labels or RealSteps())
     call = loss.call
     if type(loss).__call__ is not keras.Loss.__call__:
         call = copy.copy(loss)

@@ -16,7 +16,7 @@ from keras_seqlayers.scoring import figures
 from keras_seqlayers.scoring.batch import BY_STEP, Batch, Reading
 
 _LOWEST = -1e4  # a logit whose probability is zero, and which fits float16
-_BY_ROW = [Reading(False, lined, filler) for lined in (True, False) for filler in (0, _LOWEST)]
+_BY_ROW = [Reading(False, lined, filler) for lined in (False, True) for filler in (0, _LOWEST)]
 _DRAWS, _STEPS = 4, 5
 _WHOLE_BATCH = ("dice", "tversky", "circle")
 _REMEDY = (
@@ -98,11 +98,10 @@ def _try(figure: Any, batch: Batch, true_shape: list[int], pred_shape: list[int]
             return reading
     if wanted is None and is_stock(figure):
         return BY_STEP  # Keras's own cannot take sequences, as `F1Score` cannot
-    if wanted is None and figures_of(partial(_ours, figure, BY_STEP), places, BY_STEP):
-        steps = figures_of(partial(_on_steps_alone, figure), np.ones(_STEPS, bool), BY_STEP)
-        if trial.agree(
-            figures_of(partial(_ours, figure, BY_STEP), places, BY_STEP), steps, tolerance
-        ):
+    if wanted is None:  # it may take nothing but rows
+        found = figures_of(partial(_ours, figure, BY_STEP), places, BY_STEP)
+        wanted = figures_of(partial(_on_steps_alone, figure), np.ones(_STEPS, bool), BY_STEP)
+        if wanted and found and trial.agree(found, wanted, tolerance):
             return BY_STEP
     raise PaddingError(f"In a trial, padding changed {figure.name!r}. {_REMEDY}")
 

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from keras import layers
+from keras import layers, ops
 
 import keras_seqlayers as ksl
 from tests.layers.helpers import array, close, reloaded
@@ -263,3 +263,79 @@ def test_each_residual_block_adds_the_same_few_nodes():
 
     first, second, third = map(size, (5, 10, 15))
     assert third - second == second - first
+
+
+class Custom(keras.Model):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.embed = body, layers.Embedding(5, 3, mask_zero=True)
+        self.lstm, self.last, self.find = ksl.BlockLSTM(3), ksl.LastTimeStep(), ksl.MaskZero()
+
+    def call(self, inputs):
+        return self.body(self, inputs)
+
+
+IDS = [row + 1 for row in draw_ids(4, (4, 2, 4))]
+ALSO_LOSING = {
+    "float_ids": (lambda m, x: m.last(m.embed(x) + 1), pad(IDS).astype("float32")),
+    "given": (lambda m, x: m.last(x + m.lstm(x, sequence_length=[4, 2, 4])), pad(X)),
+    "found_again": (lambda m, x: m.last(m.find(m.embed(x) + 1)), pad(IDS)),
+}
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("name", ALSO_LOSING)
+def test_a_mask_of_any_origin_is_not_lost_in_silence(name):
+    body, x = ALSO_LOSING[name]
+    with pytest.raises(ksl.PaddingError, match="has no mask"):
+        Custom(body).predict(x, verbose=0)
+
+
+@pytest.mark.one_backend
+def test_an_unpadded_sequence_beside_a_masked_one_is_not_refused():
+    model = Custom(lambda m, x: m.last(m.embed(x[0])) + m.last(m.lstm(x[1])))
+    other = np.stack([row[:2] for row in X])
+    want = [array(model([ids[None], each[None]]))[0] for ids, each in zip(IDS, other, strict=True)]
+    close(model([pad(IDS), other]), np.stack(want))
+
+
+class Endpoint(keras.Layer):
+    def call(self, labels, scores):
+        self.add_loss(ksl.losses.CTC()(labels, scores))
+        return scores
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(
+    "head", [layers.Dense(3), layers.Conv1D(3, 3, padding="same")], ids=["kept", "lost"]
+)
+def test_ctc_in_an_endpoint_layer(head):
+    x, labels = keras.Input((None, 3)), keras.Input((2,), dtype="int32")
+    model = keras.Model([x, labels], Endpoint()(labels, head(layers.Masking()(x))))
+    each = [ksl.losses.CTC()(y[None], head(row[None])) for row, y in zip(X, LABELS, strict=True)]
+    model.compile()
+    if isinstance(head, layers.Conv1D):
+        with pytest.raises(ksl.PaddingError, match="from_keras"):
+            model.evaluate([pad(X), LABELS], verbose=0)
+        model = ksl.from_keras(model)
+        model.compile()
+    close(model.evaluate([pad(X), LABELS], verbose=0), np.mean(list(map(float, each))))
+
+
+class Positions(keras.Layer):
+    def __init__(self, most, **kwargs):
+        super().__init__(**kwargs)
+        self.words, self.places = layers.Embedding(5, 3, mask_zero=True), layers.Embedding(most, 3)
+
+    def call(self, ids):
+        return self.words(ids) + self.places(ops.arange(ops.shape(ids)[-1]))
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("most", [8, 40])
+def test_a_table_of_positions_of_any_size_gets_the_real_steps_first(most):
+    ids = keras.Input((None,), dtype="int32")
+    stock = randomise(keras.Model(ids, layers.GlobalAveragePooling1D()(Positions(most)(ids))))
+    with pytest.raises(ksl.PaddingError, match="mask_value=0"):
+        ksl.from_keras(stock)
+    close(ksl.from_keras(stock, mask_value=0)(pad(IDS, left=True)), alone(stock, IDS))

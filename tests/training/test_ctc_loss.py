@@ -295,3 +295,21 @@ def test_a_softmax_that_underflows_gives_the_loss_of_its_logits():
     logits = ops.convert_to_tensor(LOGITS * 100)
     loss = ksl.losses.CTC(reduction=None)
     close(loss(LABELS, keras.activations.softmax(logits)) / 100, loss(LABELS, logits) / 100)
+
+
+class OwnLoss(ksl.Model):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return ksl.losses.CTC(-1)(y, y_pred)
+
+
+@pytest.mark.parametrize("cls", [OwnLoss, pytest.param(ksl.Model, marks=pytest.mark.one_backend)])
+def test_called_by_a_method_or_a_function_of_ones_own(cls):
+    x, rows = keras.Input((None, 2)), [normal(4, 2), normal(2, 2)]
+    model = cls(x, layers.Dense(4)(x))
+    model.compile("sgd", None if cls is OwnLoss else lambda y, p: ksl.losses.CTC(-1)(y, p))
+    labels, before = [[0, 1, 2], [0]], model.get_weights()
+    each = [ksl.losses.CTC(-1)([y], model(row[None])) for y, row in zip(labels, rows, strict=True)]
+    close(model.test_on_batch(rows, labels), np.mean(list(map(float, each))))
+    with pytest.raises(ValueError, match=r"Row 1 .*too few frames"):
+        model.train_on_batch(rows, [[0, 1, 2], [1, 1]])
+    np.testing.assert_equal(model.get_weights(), before)

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import backend, ops, tree
+from keras import ops, tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.padding import masks, trial
@@ -18,6 +18,7 @@ from keras_seqlayers.padding.opaque.inner_calls import Schedule, Watch, paired
 from keras_seqlayers.padding.opaque.protection import Protection, mask_parameters
 from keras_seqlayers.padding.opaque.samples import Samples
 from keras_seqlayers.padding.opaque.sandbox import Outcome, Sandbox, in_isolation
+from keras_seqlayers.padding.opaque.sources import searched_arguments
 from keras_seqlayers.padding.plans import settled
 from keras_seqlayers.padding.real_steps import masks_from
 from keras_seqlayers.padding.run import Run
@@ -39,6 +40,11 @@ _REMEDY = (
     "Build it from Keras's layers and ops, or leave out the masked steps in its `call`, which can "
     f"take a `mask` argument or call `mask_of`. {END_THE_MASK}"
 )
+_STATE_THE_VALUE = (
+    "It finds its padding itself, and so cannot be given the real steps alone. Pass "
+    "`mask_value={value}` to `from_keras`, or to a `MaskZero` around it. If it mixes steps with "
+    "ops of its own, leave out those that `mask_of` masks."
+)
 
 
 def plan_opaque(site: Site) -> Step:
@@ -57,12 +63,9 @@ def _padding_to_find(site: Site) -> dict[Spec, Narrowing]:
         return {}
     if (rank := own_mask_rank(site)) and 1 < rank <= site.x.rank:
         return {site.x: Narrowing(site.x.layout, range(rank))}
-    if inner_padding_value(site.op) is None:
+    if (value := inner_padding_value(site.op)) is None:
         return {}
-    sequences = (
-        s for s in tree.flatten(site.args[0]) if s and s.rank > 1 + backend.is_float_dtype(s.dtype)
-    )
-    found = {spec: Narrowing(spec.layout, [0, 1]) for spec in sequences if spec.shape[1] != 1}
+    found = {spec: Narrowing(spec.layout, [0, 1]) for spec in searched_arguments(site, value)}
     for narrowing in found.values():
         narrowing.after.timelines[1].is_unsearched = True
     return found
@@ -110,7 +113,10 @@ class _Trial:
                     return self._step(protection, needs)
                 predicts = predicts or protection
         if predicts is None:
-            raise self.site.refusal("in a trial, padding changed its result or its loss", _REMEDY)
+            remedy = _REMEDY
+            if self.found and self.padding_value is not None:
+                remedy = _STATE_THE_VALUE.format(value=self.padding_value)
+            raise self.site.refusal("in a trial, padding changed its result or its loss", remedy)
         return self._step(
             predicts,
             Needs.WRAPPER,
@@ -152,6 +158,9 @@ class _Trial:
     def _first_that_runs(self) -> Protection:
         errors = []
         for samples in sampling.candidates(self.layouts):
+            samples.ids = {
+                spec for spec in self.found if spec.rank == 2 and self.padding_value == 0
+            }
             try:
                 results = self._watch(samples)
             except Exception as error:  # each backend, and each layer, has its own kinds

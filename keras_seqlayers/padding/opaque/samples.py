@@ -1,7 +1,7 @@
 """The inputs of a trial."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ Signature = tuple[int, int]
 _ROWS = (3, 2)  # fewer the second time, which no number of steps is
 _LENGTHS = ((11, 18), (13, 22), (17, 26), (19, 32))
 _ROUND_LENGTHS = (64, 96)
+_SHORT_LENGTHS = (2, 4)  # for a small table of positions
 _UNKNOWN_SIZE = 7
 
 
@@ -29,11 +30,13 @@ class Samples:
     Attributes:
         roles: For each axis of each argument, whose size it has.
         is_fixed: Whether these are the only lengths that the layer takes.
+        ids: The arguments that hold ids, even if they are floats.
     """
 
     roles: dict[Spec, tuple[Axis, ...]]
     signatures: dict[Any, Signature]
     is_fixed: bool = False
+    ids: set[Spec] = field(default_factory=set)
 
     def role_of(self, signature: Signature) -> Axis:
         """The first axis of the inputs that has this signature."""
@@ -57,7 +60,7 @@ class Samples:
             self.signatures[_key(role)][run] if role else _UNKNOWN_SIZE if size is None else size
             for size, role in zip(spec.shape, roles, strict=True)
         ]
-        if not backend.is_float_dtype(spec.dtype):
+        if spec in self.ids or not backend.is_float_dtype(spec.dtype):
             return np.full(shape, 0 if avoid == 1 else 1).astype(spec.dtype)
         values = rng.normal(size=shape)
         # Two rows hardly change over time, and mirror each other. So whatever a layer makes of
@@ -148,6 +151,7 @@ def candidates(layouts: Mapping[Spec, Layout]) -> Iterator[Samples]:
         (distinct, False),
         (by_depth(_LENGTHS), True),
         (by_depth((_ROUND_LENGTHS, (16, 32))), True),
+        (by_depth((_SHORT_LENGTHS,)), True),
     ]
     for rows in [_ROWS, *([(given_rows, given_rows)] if given_rows else [])]:
         for lengths, shares_time in options if given else options[:1]:

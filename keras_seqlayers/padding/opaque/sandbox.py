@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import backend, ops, tree
 
-from keras_seqlayers import internals
+from keras_seqlayers import faults, internals
 from keras_seqlayers.padding import masks, trial
 from keras_seqlayers.padding.run import in_plan
 
@@ -39,8 +39,13 @@ class _Host(keras.Layer):
 
 def in_isolation(function: Callable[[], Result]) -> Result:
     """A new thread is outside whatever graph, trace or scope the caller is in."""
+
+    def run() -> Result:
+        with in_plan(), faults.label_faults_to(lambda _: None):  # random labels are often at fault
+            return function()
+
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(in_plan()(function)).result()
+        return thread.submit(run).result()
 
 
 class Sandbox:

@@ -67,6 +67,8 @@ def test_passes_do_not_import_one_another(folder, runner):
 def test_only_the_importer_and_the_accelerators_import_a_backend():
     others = ["export", "lstm", "convert.verify.precision"]
     allowed = {"tensorflow": ["convert", "lstm", "export"], "jax": others}
+    for backend in "tensorflow", "jax":
+        allowed[backend] = [*allowed[backend], "models.accelerators"]
     allowed["torch"] = [*others, "padding.on_torch"]
     for backend, parts in allowed.items():
         modules = {module for module, name in IMPORTS if within(name, backend)}

@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import numpy as np
 from keras import constraints, initializers, ops, regularizers
 
 from keras_seqlayers import lstm
@@ -145,8 +146,9 @@ class LSTMBase(VersionedLayer):
         wide = self._state_dtype
         bias = ops.cast(self.bias.value, wide)
         if self.forget_bias:
-            offsets = ops.convert_to_tensor([[0.0], [self.forget_bias], [0.0], [0.0]], wide)
-            bias = ops.reshape(ops.reshape(bias, (4, self.units)) + offsets, (-1,))
+            bias = bias + ops.convert_to_tensor(
+                np.repeat([0, self.forget_bias, 0, 0], self.units), wide
+            )
         return lstm.Cell(
             kernel=ops.cast(self.kernel.value, self.compute_dtype),
             recurrent_kernel=ops.cast(self.recurrent_kernel.value, self.compute_dtype),

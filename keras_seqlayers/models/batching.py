@@ -1,7 +1,10 @@
 """Which rows share a batch, and the sizes that batches are padded to."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,6 +13,8 @@ from keras_seqlayers.models.columns import Column
 _POOL = 64  # batches whose rows are sorted together
 _JITTER = 0.05  # of a length, so that a row meets other rows in each epoch
 _SHORTEST = 8
+_PROGRAMS = 2  # for full batches. Each takes seconds to compile, and an LSTM skips padding anyway.
+_MORE_PADDING = 0.3
 
 
 def exact_size(column: Column, axis: int, longest: int) -> int:
@@ -24,19 +29,41 @@ class FewSizes:
         per_doubling: How many sizes there are between one power of two and the next.
         is_free: Whether any size will do. If not, it is at most the longest row's length, and a
             multiple of whatever all lengths are multiples of.
+        merged: The larger size that takes the place of a rare one.
     """
 
     per_doubling: int
     is_free: bool
+    merged: Mapping[int, int] = field(default_factory=dict)
+
+    def fewer(self, column: Column, batches: list[np.ndarray]) -> "FewSizes":
+        """Merges the sizes that these batches need into a few, while that adds little padding."""
+        if not self.is_free:
+            return self
+        lengths, full = column.shapes[:, column.time_axes[0]], max(map(len, batches))
+        counts = Counter(
+            self._rounded(lengths[rows].max()) for rows in batches if len(rows) == full
+        )
+        allowance, merged = sum(size * count for size, count in counts.items()) * _MORE_PADDING, {}
+        while len(counts) > _PROGRAMS:
+            cost, size, larger = min(
+                (counts[a] * (b - a), a, b) for a, b in pairwise(sorted(counts))
+            )
+            if (allowance := allowance - cost) < 0:
+                break
+            counts[larger] += counts.pop(size)
+            merged = {a: larger if b == size else b for a, b in merged.items()} | {size: larger}
+        return replace(self, merged=merged)
 
     def __call__(self, column: Column, axis: int, longest: int) -> int:
         if self.is_free:
-            return self._rounded(longest)
+            size = self._rounded(longest)
+            return self.merged.get(size, size) if axis == column.time_axes[0] else size
         unit, most = _unit_and_most(column, axis)
         return min(self._rounded(longest // unit) * unit, most)
 
     def _rounded(self, length: int) -> int:
-        length = max(length, _SHORTEST)
+        length = max(int(length), _SHORTEST * 2 // self.per_doubling)
         unit = 2 ** (length - 1).bit_length() // 2 // self.per_doubling
         return -(-length // unit) * unit
 
@@ -87,3 +114,15 @@ def runs_of_one_shape(shapes: np.ndarray, size: int) -> list[np.ndarray]:
 
 def shuffled(batches: list[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
     return [batches[index] for index in rng.permutation(len(batches))]
+
+
+def joined(
+    batches: list[np.ndarray], lengths: np.ndarray, count: int, most_steps: int
+) -> list[np.ndarray]:
+    """Makes one batch of each `count` sorted ones, where that has at most this many steps."""
+    result = []
+    for start in range(0, len(batches), count):
+        rows = np.concatenate(batches[start : start + count])
+        fits = len(rows) * lengths[rows].max() <= most_steps
+        result += [rows] if fits else batches[start : start + count]
+    return result

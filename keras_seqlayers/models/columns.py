@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import keras
@@ -73,8 +73,11 @@ class Column:
             masks[axis] = mask = mask[..., None] & (np.arange(size) < lengths)
         dtype = self.rows[0].dtype
         values = np.full(shape, "", object) if dtype.kind == "O" else np.zeros(shape, dtype)
-        for place, index in enumerate(indices):
+        for place, index in enumerate(indices.tolist()):
             row = self.rows[index]
+            if self.time_axes == (1,):
+                values[place, : len(row)] = row
+                continue
             values[place][tuple(map(slice, row.shape))] = row
             for axis, own in ((self.inner and self.inner[index]) or {}).items():
                 masks[axis + 1][place][tuple(map(slice, own.shape))] = own
@@ -116,7 +119,10 @@ def read_column(
     rows = data.to_list() if hasattr(data, "row_splits") else list(data)
     if not rows:
         raise ValueError(f"{name} has no rows.")
-    rows = [_converted(name, index, row) for index, row in enumerate(rows)]
+    rows = [
+        row if type(row) is np.ndarray and row.dtype.kind != "O" else _converted(name, index, row)
+        for index, row in enumerate(rows)
+    ]
     dtype = dtype or _dtype_of(rows)
     if like is None:
         like = (
@@ -190,10 +196,15 @@ def _read_row(
         row = row[..., None]
     elif row.ndim == len(shape) + 1 and row.shape[-1] == 1:
         row = row[..., 0]
-    fits = (size in (None, own) for size, own in zip(shape, row.shape, strict=True))
-    if row.ndim != len(shape) or not all(fits):
+    if not _fits(row.shape, shape):
         raise _wrong_shape(name, index, shape, f"shape {row.shape}")
     return _cast(name, index, row, dtype), None
+
+
+@lru_cache(maxsize=4096)
+def _fits(found: tuple[int, ...], shape: Shape) -> bool:
+    pairs = zip(shape, found, strict=False)
+    return len(found) == len(shape) and all(size in (None, own) for size, own in pairs)
 
 
 def _read_uneven_row(

@@ -1,6 +1,7 @@
 """Runs a model on lists of rows: checks them, batches them, and takes the padding off again."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 from keras import tree
 
 from keras_seqlayers import internals
-from keras_seqlayers.models import batching, traits
+from keras_seqlayers.lstm.accelerators import expecting_rows
+from keras_seqlayers.models import accelerators, batching, traits
 from keras_seqlayers.models.data import Data, Sizes
 from keras_seqlayers.models.step import Padded, SameLength, Step, map_padded
 from keras_seqlayers.padding.errors import PaddingError
@@ -17,6 +19,8 @@ from keras_seqlayers.padding.opaque.sandbox import leaving_no_trace
 from keras_seqlayers.padding.stock import inner_padding_value
 
 DEFAULT_BATCH_SIZE = 32  # Keras's
+_JOINED = defaultdict(lambda: 1, torch=4, tensorflow=int(__import__("os").environ.get("J", 2)))
+_FEW_NUMBERS = 2**22  # in the output of one layer
 
 
 class Job:
@@ -73,17 +77,36 @@ class Job:
         def order(epoch: int) -> list[np.ndarray]:
             return self._order(sorts, np.random.default_rng([seed, epoch]) if shuffle else None)
 
-        count = len(order(0))
+        count = len(first := order(0))
+        if sorts:
+            self._use_few_programs(first)
         # A mean over each batch would give the steps of short rows more weight than the others.
         among = count if training and (sorts or not self.pads) else 0
 
         def draw(epoch: int) -> Iterator[Any]:
             return (self.batch(rows, among) for rows in order(epoch))
 
-        def example(extra: int) -> Any:
-            return self.data.batch(np.zeros(1, int), lambda _, __, n: n + extra, self.masked)
+        return internals.Epochs(draw, count, self._examples())
 
-        return internals.Epochs(draw, count, [example(0), example(1)])
+    def _examples(self) -> list[Any]:
+        """Two batches that differ in every size that varies."""
+        return [
+            self.data.batch(np.zeros(1, int), lambda _, __, n, more=more: n + more, self.masked)  # type: ignore[misc]
+            for more in (0, 1)
+        ]
+
+    def _use_few_programs(self, batches: list[np.ndarray]) -> None:
+        sequences = [column for column in self.data.inputs if column.time_axes]
+        if self.model.jit_compile and isinstance(self.sizes, batching.FewSizes) and sequences:
+            self.sizes = self.sizes.fewer(max(sequences, key=lambda x: x.total_steps), batches)
+
+    def expecting(self, rows: int | None = None) -> Any:
+        """Tells the LSTMs of the batch size, if it will keep coming."""
+        rows = rows or self.batch_size
+        is_steady = len(self.data) >= 3 * rows and self.pads
+        return expecting_rows(
+            rows if is_steady and not traits.merges_steps_into_rows(self.model) else None
+        )
 
     def _order(self, sorts: bool, rng: np.random.Generator | None) -> list[np.ndarray]:
         count, size, shapes = len(self.data), self.batch_size, self.data.input_lengths
@@ -195,15 +218,44 @@ class Job:
         return np.array([shapes[row] for row in rows])[kinds.ravel()]
 
     def predict(self, callbacks: Any, verbose: Any) -> Any:
-        order = self._order(self._may_sort(training=False), None)
-        outputs = run_callbacks(
-            self.model,
-            (self.model.predict_padded(self.batch(rows)[0]) for rows in order),
-            len(order),
-            callbacks,
-            verbose,
-        )
+        sorts = self._may_sort(training=False)
+        order = self._order(sorts, None)
+        if self.pads and len(order) > 1 and traits.is_plain_function(self.model):
+            order, batches = self._predict_quickly(order, may_join=not callbacks)
+        else:
+            batches = (self.model.predict_padded(self.batch(rows)[0]) for rows in order)
+        outputs = run_callbacks(self.model, batches, len(order), callbacks, verbose)
         return self.joined(outputs, order[: len(outputs)])
+
+    def _predict_quickly(
+        self, order: list[np.ndarray], may_join: bool
+    ) -> tuple[list[np.ndarray], Iterator[Any]]:
+        """The batches, and their outputs as they come. The rows do not affect each other."""
+        if self.model.jit_compile:  # a short batch is filled up, and so needs no program of its own
+            filled = [np.resize(rows, self.batch_size) for rows in order]
+            self._use_few_programs(filled)
+        else:  # a few larger batches cost less in Python, as long as they stay small in memory
+            is_flat = self.data.input_lengths.shape[1] == 1
+            most = _FEW_NUMBERS // traits.widest_step(self.model) if may_join and is_flat else 0
+            filled = order = batching.joined(
+                order, self.lengths, _JOINED[keras.backend.backend()], most
+            )
+        with self.expecting(int(np.median(list(map(len, filled))))):
+            shared = accelerators.shared_function(
+                self.model, lambda: [x for x, *_ in self._examples()]
+            )
+        inputs = (self.batch(rows)[0] for rows in filled)
+        outputs = (
+            map(self.model.predict_padded, inputs)
+            if shared is None
+            else accelerators.in_threads(shared, inputs)
+        )
+        return order, (
+            tree.map_structure(lambda y, rows=rows: y if y is None else y[: len(rows)], output)
+            if len(rows) < len(full)
+            else output
+            for output, rows, full in zip(outputs, order, filled, strict=True)
+        )
 
     def joined(self, outputs: list[Any], order: list[np.ndarray]) -> Any:
         """The outputs of these batches, with the rows in the order of the data and unpadded."""

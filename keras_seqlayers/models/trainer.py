@@ -1,5 +1,6 @@
 """`compile`, `fit`, `evaluate` and `predict`, for lists of rows and with exact figures."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -203,6 +204,7 @@ class Trainer(internals.Hooks, keras.Model):
         self._assert_compile_called("fit")
         self._set_class_weight(class_weight, sample_weight)
         size, held_out = validation_batch_size or batch_size, None
+        expecting: Any = contextlib.nullcontext()
         if (data := read_data(self, x, y, sample_weight)) is not None:
             job = Job(self, data, batch_size)  # whose errors count the rows before any split
             if validation_split and validation_data is None:
@@ -211,17 +213,18 @@ class Trainer(internals.Hooks, keras.Model):
                 batch_size = -(-len(data) // steps_per_epoch)
             job = job.on(data, batch_size)
             x, y, sample_weight = job.epochs(training=True, shuffle=bool(shuffle)), None, None
-            validation_split, shuffle = 0.0, False
+            validation_split, shuffle, expecting = 0.0, False, job.expecting()
         if isinstance(validation_data, list | tuple):
             held_out = read_data(self, *validation_data, prefix="the validation ")
         if held_out is not None:
             validation_data = Job(self, held_out, size).first(validation_steps, size).epochs(False)
             validation_steps = None
-        return super().fit(
-            *(x, y, batch_size, epochs, verbose, callbacks, validation_split, validation_data),
-            *(shuffle, None, sample_weight, initial_epoch, steps_per_epoch, validation_steps),
-            *(validation_batch_size, validation_freq),
-        )
+        with expecting:
+            return super().fit(
+                *(x, y, batch_size, epochs, verbose, callbacks, validation_split, validation_data),
+                *(shuffle, None, sample_weight, initial_epoch, steps_per_epoch, validation_steps),
+                *(validation_batch_size, validation_freq),
+            )
 
     def evaluate(
         self,

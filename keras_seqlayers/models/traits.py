@@ -1,5 +1,6 @@
 """What may be done to a model's batches without changing its results."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ from keras import layers
 
 from keras_seqlayers import internals
 from keras_seqlayers.models.step import Step
+from keras_seqlayers.padding.graphs import nodes_before
 from keras_seqlayers.padding.opaque.sandbox import Outcome, Sandbox, in_isolation
 from keras_seqlayers.padding.rules import stepwise, stock
 from keras_seqlayers.padding.steps import LAYER_RULES, OP_RULES
@@ -36,6 +38,11 @@ def _operations(model: Any) -> Iterator[Any]:
             yield from (op for op in graph.operations if not isinstance(op, keras.Layer))
 
 
+def _nodes(model: Any) -> list[internals.Node]:
+    graphs = filter(None, map(internals.graph_of, (model, *internals.sublayers(model))))
+    return [node for graph in graphs for node in nodes_before(graph.outputs, lambda _: False)]
+
+
 def _keeps_rows_apart(op: Any) -> bool:
     """Whether its class and its options alone show that."""
     cls = stock_class(op)
@@ -59,6 +66,25 @@ def takes_any_length(model: Any) -> bool:
         _keeps_rows_apart(op) and not any(word in type(op).__name__ for word in _REGROUPING)
         for op in _operations(model)
     )
+
+
+def is_plain_function(model: Any) -> bool:
+    """Whether `predict` is stock code that changes no state, as dropout that stays on would."""
+    nodes = _nodes(model)
+    is_stock = takes_any_length(model) and not overrides(model, "predict_step")
+    return is_stock and not is_stateful(model) and not any(n.kwargs.get("training") for n in nodes)
+
+
+def widest_step(model: Any) -> int:
+    """The most numbers that any layer of a graph gives for one step."""
+    nodes = _nodes(model)
+    tensors = [*model.inputs, *(y for node in nodes for y in node.outputs)]
+    return max(math.prod(size or 1 for size in x.shape[1:]) for x in tensors)
+
+
+def merges_steps_into_rows(model: Any) -> bool:
+    parts = internals.sublayers(model)
+    return any(hasattr(x, "merges_time") or isinstance(x, layers.TimeDistributed) for x in parts)
 
 
 def has_independent_rows(model: Any, training: bool, batches: Callable[[], list[Any]]) -> bool:

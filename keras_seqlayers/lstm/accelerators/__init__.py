@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -14,6 +16,7 @@ from keras_seqlayers.lstm.needs import Needs
 from keras_seqlayers.types import Tensor
 
 _enabled = True
+_steady_rows: ContextVar[int | None] = ContextVar("steady_rows", default=None)
 
 
 def use_accelerators(enabled: bool) -> None:
@@ -27,6 +30,20 @@ def use_accelerators(enabled: bool) -> None:
 
 def are_enabled() -> bool:
     return _enabled
+
+
+@contextlib.contextmanager
+def expecting_rows(rows: int | None) -> Iterator[None]:
+    """Says that many batches of this many rows will come, which are worth compiling for at once."""
+    token = _steady_rows.set(rows)
+    try:
+        yield
+    finally:
+        _steady_rows.reset(token)
+
+
+def steady_rows() -> int | None:
+    return _steady_rows.get()
 
 
 def rules_out_xla() -> bool:

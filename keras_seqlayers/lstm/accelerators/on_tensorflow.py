@@ -14,7 +14,7 @@ from keras import ops
 
 from keras_seqlayers import export
 from keras_seqlayers.lstm import portable
-from keras_seqlayers.lstm.accelerators import blocks, warmth
+from keras_seqlayers.lstm.accelerators import blocks, steady_rows, warmth
 from keras_seqlayers.lstm.arguments import Arguments
 from keras_seqlayers.lstm.equations import Cell, State, select, widened
 from keras_seqlayers.lstm.needs import NO_SECOND_ORDER, Needs
@@ -46,7 +46,8 @@ def run(
         # Out of the tape's sight, or it would prepare XLA's functions for differentiation.
         given = arguments.unpack([tf.stop_gradient(t) for t in tensors])
         is_compiled = tf.__internal__.get_enclosing_xla_context() is not None
-        passes = _compiled_passes(*given) if is_compiled else _Tiers(*given)
+        is_warm = is_compiled or steady_rows() is not None
+        passes = _compiled_passes(*given) if is_warm else _Tiers(*given)
         y, final, traces = passes.forward(traced=needs.gradients)
 
         def gradient(*upstream: Tensor) -> tuple[Tensor, ...]:
@@ -235,5 +236,9 @@ def _shaped(results: Any, like: Any) -> Any:
 
 
 def _rounded_up(batch: Tensor) -> Tensor:
-    sizes = tf.constant(_BATCH_SIZES)
+    """A short last batch shares the program of the others."""
+    steady = steady_rows()
+    sizes = tf.constant(
+        [steady, *(n for n in _BATCH_SIZES if n > steady)] if steady else _BATCH_SIZES
+    )
     return tf.reduce_min(tf.where(sizes >= batch, sizes, tf.int32.max))

@@ -40,7 +40,7 @@ def quickstart():
 
 
 # Each has a process of its own, since one slows down as its traces and compiled programs pile up.
-FOLDERS = ["convert", "layers", "padding", "lstm"]
+FOLDERS = ["convert", "layers", "padding", "lstm", "models"]
 PARTS = {"the rest": [f"--ignore=tests/{folder}" for folder in FOLDERS]}
 PARTS |= {folder: [f"tests/{folder}"] for folder in FOLDERS}
 # Halves the time that JAX takes to compile many small programs. `conftest.py` hands it over.
@@ -62,7 +62,9 @@ def test():
             is_about_numerics = part in ("convert", "lstm")
             variables = {"KERAS_BACKEND": backend} | ({} if is_about_numerics else QUICK_JAX)
             suites[f"{part} on {backend}"] = variables, [*per_backend, *arguments]
-    folders = ["tests/layers", "tests/lstm", "tests/padding", "tests/stored", "tests/training"]
+    folders = [
+        f"tests/{part}" for part in ("layers", "lstm", "models", "padding", "stored", "training")
+    ]
     suites["Keras 3.15"] = oldest, [*per_backend, *folders]
     run_suites(suites)
 
@@ -111,7 +113,7 @@ def lint():
 
 
 def benchmark():
-    """time BlockLSTM beside Keras's LSTM, and print the tables"""
+    """time this package beside Keras and PyTorch, and print the tables"""
     install_everything()
     python("benchmarks/run.py")
 

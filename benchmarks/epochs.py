@@ -13,8 +13,8 @@ from keras import layers
 
 import keras_seqlayers as ksl
 
-ROUNDS = 3
-PADDED_BATCHES = 3  # those of one padded array are all alike, so a few stand for the epoch
+ROUNDS = 2
+PADDED_BATCHES = 2  # those of one padded array are all alike, so a few stand for the epoch
 
 
 def keras_model(job, ours):

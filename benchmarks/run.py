@@ -1,4 +1,4 @@
-"""Times BlockLSTM beside Keras's LSTM on each backend, and prints Markdown tables."""
+"""Times this package beside Keras and PyTorch on each backend, and prints Markdown tables."""
 
 import argparse
 import itertools
@@ -11,22 +11,38 @@ import sys
 from pathlib import Path
 from statistics import geometric_mean
 
+from jobs import draw_jobs
+from matplotlib.figure import Figure
+
 HERE = Path(__file__).parent
 BACKENDS = ["tensorflow", "jax", "torch"]
 MODES = ["training", "inference"]
 OURS, STOCK = "BlockLSTM", "stock LSTM"
 RANGES = {"batch": (1, 128), "time": (10, 300), "features": (16, 400), "units": (24, 400)}
 SHAPES = 8
+CALLS = ["fit", "predict"]
+# The contenders of `epochs.py`, and whether their first epoch counts or the later ones.
+PEERS = {
+    "stock, one padded array": ("stock, padded", 1),
+    "stock, sorted batches": ("stock, sorted", 1),
+    "plain PyTorch": ("PyTorch", 1),
+    "stock, sorted, first epoch": ("stock, sorted", 0),
+}
 
 
-def measure(backend, *jobs):
-    """The results of `(function of measure.py, arguments)` jobs, from one new process."""
+def run(backend, script, *arguments):
+    """What a script prints, a line of JSON at a time, in a new process."""
     quiet = {"TF_CPP_MIN_LOG_LEVEL": "3", "PYTHONWARNINGS": "ignore"}
     output = subprocess.check_output(
-        [sys.executable, HERE / "measure.py", json.dumps(jobs)],
+        [sys.executable, HERE / script, *map(str, arguments)],
         env=os.environ | quiet | {"KERAS_BACKEND": backend},
     )
     return [json.loads(line) for line in output.splitlines()]
+
+
+def measure(backend, *jobs):
+    """The results of `(function of measure.py, arguments)` jobs."""
+    return run(backend, "measure.py", json.dumps(jobs))
 
 
 def table(title, rows):
@@ -49,6 +65,54 @@ def draw_shapes(seed):
         [round(math.exp(rng.uniform(*map(math.log, bounds)))) for bounds in RANGES.values()]
         for _ in range(SHAPES)
     ]
+
+
+def whole_epochs(options):
+    jobs, summary = draw_jobs(options.seed), []
+    for backend in options.backends:
+        results = [run(backend, "epochs.py", options.seed, index)[0] for index in range(len(jobs))]
+        rows = [
+            {"Job": str(job), "Call": call, "Epoch": epoch}
+            | {
+                name: 1000 * times[call][index]
+                for name, times in result.items()
+                if index or "padded" not in name
+            }
+            for job, result in zip(jobs, results, strict=True)
+            for call in CALLS
+            for index, epoch in reversed(list(enumerate(["first", "later"])))
+        ]
+        table(f"Whole epochs on {backend}, in milliseconds", rows)
+        for call in CALLS:
+            ratios = {
+                peer: geometric_mean(speed_up(each, call, *PEERS[peer]) for each in results)
+                for peer in PEERS
+            }
+            summary.append({"Backend": backend, "Call": call, **ratios})
+    table("Speed-up of whole epochs on lists", summary)
+    draw_chart(summary, options.chart)
+
+
+def speed_up(result, call, prefix, epoch):
+    """Over the fastest contender whose name starts so."""
+    peers = [times[call][epoch] for name, times in result.items() if name.startswith(prefix)]
+    return min(peers) / result["ours"][call][epoch]
+
+
+def draw_chart(summary, path):
+    figure, peers = Figure(figsize=(9, 3.2), layout="constrained"), list(PEERS)[:3]
+    for axes, call in zip(figure.subplots(1, 2, sharey=True), CALLS, strict=True):
+        rows = [row for row in summary if row["Call"] == call]
+        for index, row in enumerate(rows):
+            places = [place + 0.27 * (index - 1) for place in range(len(peers))]
+            bars = axes.barh(places, [row[peer] for peer in peers], 0.25, label=row["Backend"])
+            axes.bar_label(bars, fmt="%.1fx", padding=2)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(title=call, xlabel="speed-up", yticks=range(len(peers)), yticklabels=peers)
+        axes.margins(x=0.12)
+    axes.invert_yaxis()
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)
 
 
 def warm_speed(options):
@@ -97,14 +161,17 @@ def padding_cost(options):
     table("The cost of protection from padding, in milliseconds", rows)
 
 
-PARTS = {part.__name__: part for part in (warm_speed, first_epoch, exports, padding_cost)}
+PARTS = {
+    part.__name__: part for part in (whole_epochs, warm_speed, first_epoch, exports, padding_cost)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--tasks", nargs="+", choices=["rows", "words"], default=["rows", "words"])
-    parser.add_argument("--seed", type=int, default=0, help="draws other shapes")
+    parser.add_argument("--seed", type=int, default=0, help="draws other jobs and shapes")
+    parser.add_argument("--chart", default=HERE.parent / "docs" / "speed.png")
     options = parser.parse_args()
     for name in options.parts:
         PARTS[name](options)

@@ -75,5 +75,6 @@ def test_only_the_importer_and_the_accelerators_import_a_backend():
         assert [module for module in modules if not within(module, *parts)] == []
 
 
-def test_one_module_holds_all_that_is_private_to_keras():
-    assert {module for module, name in IMPORTS if within(name, "keras.src")} == {"internals"}
+def test_one_package_holds_all_that_is_private_to_keras():
+    modules = (module for module, name in IMPORTS if within(name, "keras.src"))
+    assert {module.partition(".")[0] for module in modules} == {"internals"}

@@ -1,6 +1,11 @@
-"""Predicts several batches at a time on a CPU, where one LSTM keeps few cores busy."""
+"""Faster ways than Keras's own to run the steps of a model on lists, on a CPU.
+
+Several batches are predicted at a time, since one LSTM keeps few cores busy. And TensorFlow traces
+a step once, where Keras's functions would learn which sizes vary by tracing again.
+"""
 
 import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +16,7 @@ import numpy as np
 from keras import tree
 
 from keras_seqlayers.lstm import accelerators
+from keras_seqlayers.models.step import padded_in
 
 _MOST_THREADS = 4
 
@@ -68,15 +74,63 @@ def _on_jax(model: Any, _: Any) -> Predict | None:
     return lambda x: jax.device_get(step(state, x))
 
 
-def _on_tensorflow(model: Any, examples: Callable[[], list[Any]]) -> Predict | None:
-    """One trace for all sizes. Keras's function would learn which of them vary by tracing again."""
+def _suits_one_trace(model: Any) -> bool:
     import tensorflow as tf
 
-    if (
-        tf.config.get_visible_devices("GPU")
-        or model.jit_compile
-        or model.distribute_strategy.num_replicas_in_sync > 1
-    ):
+    is_special = model.jit_compile or model.run_eagerly or model.steps_per_execution > 1
+    is_distributed = (
+        model.distribute_strategy.num_replicas_in_sync > 1 or tf.distribute.has_strategy()
+    )
+    return accelerators.are_enabled() and not (is_special or is_distributed)
+
+
+def with_one_trace(model: Any, step: Callable[[Any], Any], function: Callable[..., Any]) -> Any:
+    """Keras's `train_function` or `test_function`, but for batches from lists on TensorFlow."""
+    if keras.backend.backend() != "tensorflow" or not _suits_one_trace(model):
+        return function
+    import tensorflow as tf
+
+    traces: dict[str, Any] = {}
+    latest: list[Any] = [None, None]  # an iterator and its trace
+
+    def trace_for(structure: Any) -> Any:
+        specs, key = tf.nest.flatten(structure), repr(structure)
+        if not padded_in(structure) or not all(isinstance(x, tf.TensorSpec) for x in specs):
+            return None
+        if key not in traces:
+            if model.optimizer is not None and not model.optimizer.built:
+                model.optimizer.build(model.trainable_variables)  # or the step is traced twice
+            traces[key] = _traced(
+                lambda flat: step(tf.nest.pack_sequence_as(structure, flat)), specs
+            )
+        return traces[key]
+
+    def run(iterator: Any) -> Any:
+        if latest[0] is None or latest[0]() is not iterator:
+            is_typed = isinstance(iterator, tf.data.Iterator)
+            latest[:] = (
+                weakref.ref(iterator),
+                trace_for(iterator.element_spec) if is_typed else None,
+            )
+        return (
+            function(iterator) if latest[1] is None else latest[1](*tf.nest.flatten(next(iterator)))
+        )
+
+    return run
+
+
+def _traced(function: Callable[[Any], Any], specs: list[Any]) -> Any:
+    import tensorflow as tf
+
+    return tf.function(lambda *flat: function(list(flat)), autograph=False).get_concrete_function(
+        *specs
+    )
+
+
+def _on_tensorflow(model: Any, examples: Callable[[], list[Any]]) -> Predict | None:
+    import tensorflow as tf
+
+    if tf.config.get_visible_devices("GPU") or not _suits_one_trace(model):
         return None
 
     def spec(first: np.ndarray, second: np.ndarray) -> Any:
@@ -90,15 +144,13 @@ def _on_tensorflow(model: Any, examples: Callable[[], list[Any]]) -> Predict | N
         return None
     specs = list(map(spec, tree.flatten(first), tree.flatten(second)))
 
-    def flat_step(*arrays: Any) -> Any:
+    def flat_step(arrays: Any) -> Any:
         return model.predict_step((tree.pack_sequence_as(first, arrays),))
 
     key = repr(
         (tree.flatten_with_path(tree.pack_sequence_as(first, specs)), accelerators.steady_rows())
     )
-    step = _kept(
-        model, key, lambda: tf.function(flat_step, autograph=False).get_concrete_function(*specs)
-    )
+    step = _kept(model, key, lambda: _traced(flat_step, specs))
     return lambda x: tree.map_structure(
         np.asarray, step(*map(tf.constant, tree.flatten(x))), none_is_leaf=False
     )

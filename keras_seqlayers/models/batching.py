@@ -44,7 +44,8 @@ class FewSizes:
         counts = Counter(
             self._rounded(lengths[rows].max()) for rows in batches if len(rows) == full
         )
-        allowance, merged = sum(size * count for size, count in counts.items()) * _MORE_PADDING, {}
+        allowance = sum(size * count for size, count in counts.items()) * _MORE_PADDING
+        merged: dict[int, int] = {}
         while len(counts) > _PROGRAMS:
             cost, size, larger = min(
                 (counts[a] * (b - a), a, b) for a, b in pairwise(sorted(counts))
@@ -120,7 +121,7 @@ def joined(
     batches: list[np.ndarray], lengths: np.ndarray, count: int, most_steps: int
 ) -> list[np.ndarray]:
     """Makes one batch of each `count` sorted ones, where that has at most this many steps."""
-    result = []
+    result: list[np.ndarray] = []
     for start in range(0, len(batches), count):
         rows = np.concatenate(batches[start : start + count])
         fits = len(rows) * lengths[rows].max() <= most_steps

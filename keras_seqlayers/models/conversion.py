@@ -87,7 +87,7 @@ def from_keras(model: keras.Model, mask_value: Any = "auto") -> Model:
     if is_stated and mask_value is not None:
         copy.mask_inputs(**masking_for(copy, mask_value))
     try:
-        copy.check_rules()
+        copy.output_layouts()  # which raises now what the first call would
     except PaddingError as error:
         if is_stated or not conversion.masks_pixels:
             raise

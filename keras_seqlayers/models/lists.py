@@ -13,13 +13,13 @@ from keras_seqlayers import internals
 from keras_seqlayers.lstm.accelerators import expecting_rows
 from keras_seqlayers.models import accelerators, batching, traits
 from keras_seqlayers.models.data import Data, Sizes
-from keras_seqlayers.models.step import Padded, SameLength, Step, map_padded
+from keras_seqlayers.models.step import Padded, SameLength, Step, map_padded, padded_in
 from keras_seqlayers.padding.errors import PaddingError
 from keras_seqlayers.padding.opaque.sandbox import leaving_no_trace
 from keras_seqlayers.padding.stock import inner_padding_value
 
 DEFAULT_BATCH_SIZE = 32  # Keras's
-_JOINED = defaultdict(lambda: 1, torch=4, tensorflow=int(__import__("os").environ.get("J", 2)))
+_JOINED = defaultdict(lambda: 1, torch=4, tensorflow=2)
 _FEW_NUMBERS = 2**22  # in the output of one layer
 
 
@@ -90,10 +90,9 @@ class Job:
 
     def _examples(self) -> list[Any]:
         """Two batches that differ in every size that varies."""
-        return [
-            self.data.batch(np.zeros(1, int), lambda _, __, n, more=more: n + more, self.masked)  # type: ignore[misc]
-            for more in (0, 1)
-        ]
+        row = self.lengths.argmin()[None]
+        sizes: list[Sizes] = [batching.exact_size, lambda column, axis, longest: longest + 1]
+        return [self.data.batch(row, each, self.masked) for each in sizes]
 
     def _use_few_programs(self, batches: list[np.ndarray]) -> None:
         sequences = [column for column in self.data.inputs if column.time_axes]
@@ -213,7 +212,7 @@ class Job:
         shapes: dict[int, tuple[int, ...]] = {}
         with leaving_no_trace(self.model):
             for each in order:
-                output = _outputs_in(run(job.batch(each)[0]))[index]
+                output = padded_in(run(job.batch(each)[0]))[index]
                 shapes.update(zip(each, ((1, *row.shape) for row in _rows_of(output)), strict=True))
         return np.array([shapes[row] for row in rows])[kinds.ravel()]
 
@@ -265,7 +264,7 @@ class Job:
             graph is None or self.pads or traits.overrides(self.model, "predict_step")
         )
         results: list[Any] = []
-        for index, batches in enumerate(zip(*map(_outputs_in, outputs), strict=True)):
+        for index, batches in enumerate(zip(*map(padded_in, outputs), strict=True)):
             has_time = bool(batches[0].masks) or len({y.values.shape[1:] for y in batches}) > 1
             if has_time or (is_declared and None in graph.outputs[index].shape[1:]):
                 rows = [row for batch in batches for row in _rows_of(batch)]
@@ -294,12 +293,6 @@ def run_callbacks(
         callbacks.on_predict_batch_end(len(outputs) - 1, {"outputs": values})
     callbacks.on_predict_end()
     return outputs
-
-
-def _outputs_in(outputs: Any) -> list[Padded]:
-    found: list[Padded] = []
-    map_padded(found.append, outputs)
-    return found
 
 
 def _rows_of(output: Padded) -> list[Any]:

@@ -24,6 +24,7 @@ from keras_seqlayers.padding.graphs import plan_model
 from keras_seqlayers.padding.opaque.inner_calls import all_real
 from keras_seqlayers.padding.opaque.rule import plan_opaque
 from keras_seqlayers.padding.stock import inner_padding_value
+from keras_seqlayers.padding.timelines import Layout
 from keras_seqlayers.saved_format import register
 
 
@@ -143,10 +144,10 @@ class Model(Trainer):
             plan.gives, run, {}, steps.Fill.ANYTHING, steps.Needs.KERAS_MASK, visits=()
         )
 
-    def check_rules(self) -> None:
-        """Raises now what the first call of a graph would."""
+    def output_layouts(self) -> Sequence[Layout]:
+        """Where a graph's outputs have time, for unmasked inputs. It raises what a call would."""
         inputs = internals.graph_of(self).inputs
-        self._boundary.entry(self, self._plan, (inputs, {}), [None] * len(inputs))
+        return self._boundary.entry(self, self._plan, (inputs, {}), [None] * len(inputs)).plan.gives
 
     def _noted(self, outputs: Any) -> Any:
         if (step := current_step()) and step.model is self:

@@ -254,7 +254,7 @@ class Metrics(internals.CompileMetrics):
             batch = lined_up(batch, BY_STEP)
             metric.update_state(batch.y_true, y_pred, batch.weights)
             return
-        if not batch.real.masks and len(batch.y_pred.shape) > 2 and readings.is_stock(metric):
+        if not batch.real.masks and len(batch.y_pred.shape) > 2 and figures.is_stock(metric):
             batch = _with_all_steps(batch)
         reading = self.readings.of(metric, batch)
         figures.update_metric(metric, reading, lined_up(batch, reading))

@@ -37,6 +37,12 @@ def map_padded(function: Any, structure: Any) -> Any:
     return structure
 
 
+def padded_in(structure: Any) -> list[Padded]:
+    found: list[Padded] = []
+    map_padded(found.append, structure)
+    return found
+
+
 class SameLength(NamedTuple):
     """A demand that each row of a column of the data is as long as something else.
 

@@ -12,11 +12,13 @@ from keras import ops, tree
 from keras_seqlayers import faults, internals
 from keras_seqlayers.losses import CTC
 from keras_seqlayers.models import scoring, targets
+from keras_seqlayers.models.accelerators import with_one_trace
 from keras_seqlayers.models.columns import Column
 from keras_seqlayers.models.data import read_data
 from keras_seqlayers.models.lists import Job
 from keras_seqlayers.models.step import Padded, Step, current_step, map_padded
 from keras_seqlayers.models.traits import overrides
+from keras_seqlayers.models.trimming import trimming_job
 from keras_seqlayers.padding import real_steps
 from keras_seqlayers.runtime.graph_ops import GraphOps
 
@@ -32,13 +34,17 @@ class Trainer(internals.Hooks, keras.Model):
     def make_train_function(self, force: bool = False) -> Any:
         if self._wrap_step("train", force):
             super().make_train_function(force)
-            self.train_function = self._raising_faults(self.train_function)
+            self.train_function = self._raising_faults(
+                with_one_trace(self, self.train_step, self.train_function)
+            )
         return self.train_function
 
     def make_test_function(self, force: bool = False) -> Any:
         if self._wrap_step("test", force):
             super().make_test_function(force)
-            self.test_function = self._raising_faults(self.test_function)
+            self.test_function = self._raising_faults(
+                with_one_trace(self, self.test_step, self.test_function)
+            )
         return self.test_function
 
     def make_predict_function(self, force: bool = False) -> Any:
@@ -241,11 +247,15 @@ class Trainer(internals.Hooks, keras.Model):
         """Returns the loss and the metrics, as `keras.Model.evaluate` does. It takes lists too."""
         self._assert_compile_called("evaluate")
         if (data := read_data(self, x, y, sample_weight)) is not None:
-            x = Job(self, data, batch_size).first(steps, batch_size).epochs(training=False)
-            y = sample_weight = steps = None
-        return super().evaluate(
-            x, y, batch_size, verbose, sample_weight, steps, callbacks, return_dict, **kwargs
-        )
+            job: Job | None = Job(self, data, batch_size).first(steps, batch_size)
+        else:  # `fit` hands its validation data over with further arguments, and caches it itself
+            job = None if steps or kwargs else trimming_job(self, batch_size, x, y, sample_weight)
+        if job:
+            x, y, sample_weight, steps = job.epochs(training=False), None, None, None
+        with job.expecting() if job else contextlib.nullcontext():
+            return super().evaluate(
+                x, y, batch_size, verbose, sample_weight, steps, callbacks, return_dict, **kwargs
+            )
 
     def predict(
         self,
@@ -262,6 +272,8 @@ class Trainer(internals.Hooks, keras.Model):
         """
         if job := self._prediction(x, batch_size):
             return job.first(steps, batch_size).predict(callbacks, verbose)
+        if not (steps or callbacks) and (job := trimming_job(self, batch_size, x)):
+            return job.predict(None, verbose)
         return super().predict(x, batch_size, verbose, steps, callbacks)
 
     def train_on_batch(

@@ -1,5 +1,6 @@
 """An output with its targets and weights, in the forms that a loss or a metric can take."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -133,9 +134,16 @@ class Batch:
 
     def with_stand_ins(self) -> "Batch":
         """With a real row in place of each other one, since a weight of zero keeps NaN."""
+        return self if self.real.rows is None else self._filled(StandIn(self.real.rows))
+
+    def with_zeros(self) -> "Batch":
+        """Cheaper, for a function that takes zeros. What it gives for them must be left out."""
         if (real := self.real.rows) is None:
             return self
-        stand_in, weights = StandIn(real), self.weights
+        return self._filled(lambda x: masks.fill(x, masks.place(real, [0], len(x.shape))))
+
+    def _filled(self, stand_in: Callable[[Tensor], Tensor]) -> "Batch":
+        real, weights = self.real.rows, self.weights
         y_true, y_pred = stand_in(self.y_true), stand_in(self.y_pred)
         if self.real.logits is not None:
             internals.set_logits(y_pred, stand_in(self.real.logits))

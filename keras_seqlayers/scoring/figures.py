@@ -23,11 +23,17 @@ class Total(NamedTuple):
         return ops.divide_no_nan(self.total, self.count)
 
 
+def is_stock(figure: Any) -> bool:
+    function = getattr(figure, "fn", None) or getattr(figure, "_fn", None)
+    kinds = [type(figure), *([function] if type(figure).__name__.endswith("Wrapper") else [])]
+    return all(getattr(kind, "__module__", "").startswith("keras.") for kind in kinds)
+
+
 def loss_values(loss: keras.Loss, reading: Reading, batch: Batch) -> tuple[Tensor, Batch]:
     """The values before their reduction, and the batch whose rows they are for."""
     given, labels = batch.real, real_steps.noted(batch.y_true)
     batch = batch.as_steps(keep_rank=True) if reading.by_step else batch.as_rows(reading)
-    batch = batch.with_stand_ins()
+    batch = batch.with_zeros() if reading.by_step and is_stock(loss) else batch.with_stand_ins()
     y_true, y_pred = as_tensor(batch.y_true, loss.dtype), as_tensor(batch.y_pred, loss.dtype)
     if given.masks and not reading.by_step:  # for a loss that calls `mask_of`
         real_steps.note(y_pred, given)

@@ -14,6 +14,7 @@ from keras_seqlayers.padding.opaque.sandbox import in_isolation
 from keras_seqlayers.padding.real_steps import RealSteps
 from keras_seqlayers.scoring import figures
 from keras_seqlayers.scoring.batch import BY_STEP, Batch, Reading
+from keras_seqlayers.scoring.figures import is_stock
 
 _LOWEST = -1e4  # a logit whose probability is zero, and which fits float16
 _BY_ROW = [Reading(False, lined, filler) for lined in (False, True) for filler in (0, _LOWEST)]
@@ -23,12 +24,6 @@ _REMEDY = (
     "Let it return a value for each step, as Keras's own do, or leave out the steps that "
     "`mask_of(y_pred)` masks. A metric class must apply `sample_weight`."
 )
-
-
-def is_stock(figure: Any) -> bool:
-    function = getattr(figure, "fn", None) or getattr(figure, "_fn", None)
-    kinds = [type(figure), *([function] if type(figure).__name__.endswith("Wrapper") else [])]
-    return all(getattr(kind, "__module__", "").startswith("keras.") for kind in kinds)
 
 
 def joins_rows(loss: keras.Loss) -> bool:

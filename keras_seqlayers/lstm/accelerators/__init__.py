@@ -7,8 +7,9 @@ from contextvars import ContextVar
 from typing import Any
 
 import keras
+from keras import ops
 
-from keras_seqlayers import export
+from keras_seqlayers import export, internals
 from keras_seqlayers.lstm import exported, portable
 from keras_seqlayers.lstm.accelerators import on_cudnn
 from keras_seqlayers.lstm.equations import Cell, Gates, State
@@ -55,6 +56,8 @@ def run(
     cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
 ) -> tuple[Tensor, State]:
     """`portable.run` by the fastest means."""
+    if internals.is_dry_run():  # which wants only shapes, and is not worth tracing a loop for
+        return ops.zeros((ops.shape(x)[0], *ops.shape(state.h)), state.h.dtype), state
     own_gradient = _allows_own_gradient(cell, x, state)
     if export.is_under_way():
         if keras.backend.backend() == "tensorflow":

@@ -15,12 +15,11 @@ from jax.interpreters.partial_eval import JaxprTracer
 from keras_seqlayers.lstm import portable
 from keras_seqlayers.lstm.accelerators import blocks
 from keras_seqlayers.lstm.accelerators.fused import Kernel
-from keras_seqlayers.lstm.equations import Cell, State, select, widened
+from keras_seqlayers.lstm.equations import Cell, State, widened
 from keras_seqlayers.lstm.needs import Needs
 from keras_seqlayers.types import Tensor
 
 CUDNN_PLATFORM = "cuda"
-_FEW_STEPS = 128  # up to which a plain scan is as fast as the blocks, and compiles in half the time
 
 
 def serves(x: Tensor) -> bool:
@@ -77,16 +76,7 @@ def run(
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _recurrence(clip: float | None, cell: Cell, x: Tensor, real: Tensor, state: State) -> Any:
-    cell = cell._replace(clip=clip)
-    if len(x) > _FEW_STEPS:
-        return blocks.forward(cell, x, real, state, traced=False)[:2]
-
-    def advance(state: State, step: tuple[Tensor, Tensor | None]) -> tuple[State, Tensor]:
-        take_step, arguments = portable.stepper(cell, *step)
-        state = take_step(state, arguments)
-        return state, select(step[1], state.h)
-
-    return jax.lax.scan(advance, state, (x, real))[::-1]
+    return blocks.forward(cell._replace(clip=clip), x, real, state, traced=False)[:2]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

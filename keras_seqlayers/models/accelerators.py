@@ -66,7 +66,8 @@ def _on_jax(model: Any, _: Any) -> Predict | None:
 
     if jax.default_backend() != "cpu" or not model.jit_compile:
         return None
-    step = _kept(model, None, lambda: jax.jit(lambda state, x: model.predict_step(state, (x,))[0]))
+    key = tuple(map(id, model.trainable_variables))  # which decides what is where in the state
+    step = _kept(model, key, lambda: jax.jit(lambda state, x: model.predict_step(state, (x,))[0]))
     state = [
         [v.value for v in part]
         for part in (model.trainable_variables, model.non_trainable_variables)
@@ -94,7 +95,7 @@ def with_one_trace(model: Any, step: Callable[[Any], Any], function: Callable[..
     latest: list[Any] = [None, None]  # an iterator and its trace
 
     def trace_for(structure: Any) -> Any:
-        specs, key = tf.nest.flatten(structure), repr(structure)
+        specs, key = tf.nest.flatten(structure), repr((structure, accelerators.steady_rows()))
         if not padded_in(structure) or not all(isinstance(x, tf.TensorSpec) for x in specs):
             return None
         if key not in traces:

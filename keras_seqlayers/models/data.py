@@ -106,13 +106,23 @@ def _columns_in(structure: Any) -> list[Column]:
 
 
 def read_data(
-    model: Any, x: Any, y: Any = None, sample_weight: Any = None, *, prefix: str = ""
+    model: Any,
+    x: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    *,
+    prefix: str = "",
+    with_places: bool = False,
 ) -> Data | None:
-    """The data as columns, or None if it holds only what Keras takes itself."""
+    """The data as columns, or None if it holds only what Keras takes itself.
+
+    Args:
+        with_places: Whether to read NumPy arrays too, so that each row keeps its place in them.
+    """
     if not (isinstance(x, dict) or is_rows(x) or is_array(x)):
         return None  # a dataset or a generator
     model.check_inputs(x)
-    is_plain = y is None or not model.names_rows
+    is_plain = not (with_places and _are_arrays((x, y)) and _are_alike(x, y, sample_weight))
     if is_plain and _are_arrays(y) and _are_arrays(sample_weight) and not _has_rows(model, x, y):
         count = next((array.shape[:1] for array in tree.flatten(x) if array is not None), ())
         others = (part for part in (y, sample_weight) if part is not None)
@@ -129,6 +139,12 @@ def _are_arrays(data: Any) -> bool:
     if isinstance(data, dict | list | tuple):
         return all(map(_are_arrays, data.values() if isinstance(data, dict) else data))
     return data is None or is_array(data)
+
+
+def _are_alike(*parts: Any) -> bool:
+    arrays = [array for array in tree.flatten(parts) if array is not None]
+    are_numpy = all(isinstance(array, np.ndarray) for array in arrays)
+    return are_numpy and len({array.shape[:1] for array in arrays}) == 1
 
 
 def _has_rows(model: Any, x: Any, y: Any) -> bool:

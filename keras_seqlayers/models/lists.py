@@ -70,6 +70,7 @@ class Job:
 
     def epochs(self, training: bool, shuffle: bool = False) -> Any:
         """The batches for Keras's `fit` or `evaluate`."""
+        shuffle = shuffle and not traits.is_stateful(self.model)
         keeps_order = training and not shuffle
         sorts = not keeps_order and self._may_sort(training)
         seed = np.random.randint(2**31)  # which `keras.utils.set_random_seed` settles

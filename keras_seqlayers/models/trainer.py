@@ -211,7 +211,7 @@ class Trainer(internals.Hooks, keras.Model):
         self._set_class_weight(class_weight, sample_weight)
         size, held_out = validation_batch_size or batch_size, None
         expecting: Any = contextlib.nullcontext()
-        if (data := read_data(self, x, y, sample_weight)) is not None:
+        if (data := read_data(self, x, y, sample_weight, with_places=self.names_rows)) is not None:
             job = Job(self, data, batch_size)  # whose errors count the rows before any split
             if validation_split and validation_data is None:
                 data, held_out = data.split(validation_split)
@@ -246,7 +246,7 @@ class Trainer(internals.Hooks, keras.Model):
     ) -> Any:
         """Returns the loss and the metrics, as `keras.Model.evaluate` does. It takes lists too."""
         self._assert_compile_called("evaluate")
-        if (data := read_data(self, x, y, sample_weight)) is not None:
+        if (data := read_data(self, x, y, sample_weight, with_places=self.names_rows)) is not None:
             job: Job | None = Job(self, data, batch_size).first(steps, batch_size)
         else:  # `fit` hands its validation data over with further arguments, and caches it itself
             job = None if steps or kwargs else trimming_job(self, batch_size, x, y, sample_weight)

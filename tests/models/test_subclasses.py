@@ -197,3 +197,19 @@ def test_a_loss_that_is_computed_twice_is_reported_as_it_is_returned():
     model.compile("sgd", "mse")
     want = mse(alone(X), Y) + 2 * mse(alone(X), [3 * row for row in Y])
     close(scores(model, X, Y, batch_size=2), want)
+
+
+class Rectified(ksl.Model):
+    def __init__(self):
+        super().__init__()
+        self.windows = ksl.MaskZero(layers.Conv1D(2, 3, padding="same", bias_initializer="ones"))
+
+    def call(self, x):
+        return self.windows(ops.relu(x))
+
+
+@pytest.mark.one_backend
+def test_mask_zero_keeps_the_real_zeros_of_a_list():
+    model, x = Rectified(), draw(1)
+    got = model.predict(x, verbose=0)
+    close_rows(got, each_alone(model.windows.layer, [np.maximum(row, 0) for row in x]))

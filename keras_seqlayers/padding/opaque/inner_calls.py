@@ -26,17 +26,27 @@ _MASK_OF = 0  # stands for `mask_of` among the ids of the layers
 
 
 class Watch:
-    """Lets each inner call through as Keras would make it, and notes its shapes."""
+    """Lets each inner call through as Keras would make it, and notes its shapes.
 
-    def __init__(self) -> None:
+    Args:
+        is_masked: Whether the rows stand for masked ones, in which `MaskZero` seeks no zeros.
+    """
+
+    def __init__(self, is_masked: bool = False) -> None:
+        self.is_masked = is_masked
         self.calls: dict[int, list[tuple[Shapes, Shapes]]] = defaultdict(list)
         self.reads_masks = False
 
     def __call__(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_quiet = layer.supports_masking or not layer.built
         op = layer if is_quiet else internals.without_masks(layer)
+        given = without_noise(layer, kwargs)
+        may_search = not getattr(layer, "searches_masked", True) and args and is_tensor(args[0])
+        if self.is_masked and may_search:
+            grid = [args[0].shape[axis] for axis in layer.mask_axes(len(args[0].shape))[:2]]
+            given = {"mask": ops.ones(grid, "bool")} | given
         with masks_from(self._all_real):
-            outputs = op(*args, **without_noise(layer, kwargs))
+            outputs = op(*args, **given)
         self.calls[id(layer)].append((_shapes((args, kwargs)), _shapes(outputs)))
         return outputs
 

@@ -191,7 +191,7 @@ class _Trial:
 
         self.sandbox.build(partial(unpadded, 0, False, Watch()))
         for training in self.modes[::-1]:
-            watches = Watch(), Watch(), Watch()
+            watches = [Watch(is_masked=not self.found) for _ in range(3)]
             runs = (
                 partial(unpadded, run, training, w)
                 for run, w in zip((0, 0, 1), watches, strict=True)

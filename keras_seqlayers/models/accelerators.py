@@ -52,9 +52,9 @@ def in_threads(function: Predict, batches: Iterable[Any]) -> Iterator[Any]:
 
 def _kept(model: Any, key: Any, make: Callable[[], Any]) -> Any:
     """A compiled function, which lasts as long as Keras's own."""
-    function, made = model.findings.get("shared", (None, {}))
+    function, made = model.trial_findings.get("shared", (None, {}))
     if function is not model.predict_function:
-        model.findings["shared"] = model.predict_function, (made := {})
+        model.trial_findings["shared"] = model.predict_function, (made := {})
     if key not in made:
         made[key] = make()
     return made[key]

@@ -175,8 +175,8 @@ class _Conversion:
 
 
 def _with_masking(model: Any, copy: Model) -> Model:
-    if isinstance(model, Model) and model.masking:
-        copy.mask_inputs(**model.masking)
+    if isinstance(model, Model) and model.input_masking:
+        copy.mask_inputs(**model.input_masking)
     return copy
 
 

@@ -121,7 +121,7 @@ def read_data(
     """
     if not (isinstance(x, dict) or is_rows(x) or is_array(x)):
         return None  # a dataset or a generator
-    model.check_inputs(x)
+    model.check_input_range(x)
     is_plain = not (with_places and _are_arrays((x, y)) and _are_alike(x, y, sample_weight))
     if is_plain and _are_arrays(y) and _are_arrays(sample_weight) and not _has_rows(model, x, y):
         count = next((array.shape[:1] for array in tree.flatten(x) if array is not None), ())

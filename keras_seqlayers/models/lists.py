@@ -138,10 +138,10 @@ class Job:
             training,
             tuple(layer.trainable for layer in internals.sublayers(self.model)),
         )
-        if key not in self.model.findings:
+        if key not in self.model.trial_findings:
             found = traits.has_independent_rows(self.model, training, self._two_batches)
-            self.model.findings[key] = found
-        return self.model.findings[key]
+            self.model.trial_findings[key] = found
+        return self.model.trial_findings[key]
 
     def _two_batches(self) -> list[Any]:
         """Inputs of one shape that share just their first row."""

@@ -54,7 +54,7 @@ class Model(Trainer):
     """
 
     is_import = False
-    masking: dict[str, Any] | None = None
+    input_masking: dict[str, Any] | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Keras would make every base of this class Functional, for good, and so every subclass.
@@ -68,7 +68,7 @@ class Model(Trainer):
             Functional.__init__(self, *args, **kwargs)
             return
         super().__init__(*args, **kwargs)
-        own = {"_boundary": ModelBoundary(), "findings": {}}
+        own = {"_boundary": ModelBoundary(), "trial_findings": {}}
         if not type(self).call.__module__.startswith(("keras.", "keras_seqlayers.")):
             own |= {"unprotected_call": self.call, "call": self._protected(self.call)}
         internals.set_untracked(self, **own)
@@ -126,13 +126,13 @@ class Model(Trainer):
         saved = [value if value is None or math.isfinite(value) else str(value) for value in values]
         internals.set_untracked(
             self,
-            masking={"mask_value": saved, "time_axis": time_axis},
+            input_masking={"mask_value": saved, "time_axis": time_axis},
             mask_value=next(value for value in values if value is not None),
             _search=SimpleNamespace(layer=MaskZero(plain, values, time_axis=time_axis)),
         )
 
     def _plan(self, site: steps.Site) -> steps.Step:
-        if self.masking is None:
+        if self.input_masking is None:
             return plan_model(site)
         inputs = internals.flat_inputs(internals.graph_of(self), site.args[0])
         plan = site.planner.plan(self._search.layer, [inputs], {})
@@ -172,7 +172,7 @@ class Functional(Model, internals.Functional):
         constants: Arrays by name, which are saved with the model.
         layer_order: The layers' names. Keras orders layers, and so weights, by their depth in the
             graph, which the masks that our layers wire in would change.
-        masking: The arguments of `mask_inputs`, if `from_keras` was given a `mask_value`.
+        input_masking: The arguments of `mask_inputs`, if `from_keras` was given a `mask_value`.
         narrow_inputs: The places of the 64-bit inputs whose values must fit in 32 bits.
         is_import: Whether it computes what another framework's file does, at padding too.
         whole_batch: Whether `predict` must run all rows at once, since they affect each other or
@@ -183,7 +183,7 @@ class Functional(Model, internals.Functional):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         outputs = args[1] if len(args) > 1 else kwargs.get("outputs")
         source = internals.cloned_from(outputs)
-        options = _DEFAULTS if source is None else source.options
+        options = _DEFAULTS if source is None else source.saved_options
         options = {name: kwargs.pop(name, value) for name, value in options.items()}
         options["constants"] = dict(options["constants"] or {})
         # The base class reads `layers` before it takes attributes.
@@ -193,8 +193,8 @@ class Functional(Model, internals.Functional):
             self.inputs[index].is_narrow = True
         narrow = [i for i, x in enumerate(self.inputs) if getattr(x, "is_narrow", False)]
         internals.set_untracked(self, narrow_inputs=narrow)
-        if self.masking:
-            self.mask_inputs(**self.masking)
+        if self.input_masking:
+            self.mask_inputs(**self.input_masking)
         if internals.graph_of(self) is None:  # a subclass's `call` reaches it by `super().call`
             internals.set_untracked(self, _graph=Functional(self.input, self.output))
 
@@ -205,7 +205,7 @@ class Functional(Model, internals.Functional):
     rows_first: bool
 
     @property
-    def options(self) -> dict[str, Any]:
+    def saved_options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _DEFAULTS}
 
     @property
@@ -228,12 +228,12 @@ class Functional(Model, internals.Functional):
             return self._graph(inputs, training=training, mask=mask)
         return self._call_graph(inputs, training, mask)
 
-    def check_inputs(self, x: Any) -> None:
+    def check_input_range(self, x: Any) -> None:
         imported.check_range(self, x)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args:
-            self.check_inputs(args[0])
+            self.check_input_range(args[0])
         return super().__call__(*args, **kwargs)
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -277,7 +277,7 @@ class Functional(Model, internals.Functional):
 
     def get_config(self) -> dict[str, Any]:
         internals.refuse_legacy_format()
-        options = self.options | {"constants": imported.constants_config(self.constants)}
+        options = self.saved_options | {"constants": imported.constants_config(self.constants)}
         changed = {k: v for k, v in options.items() if (v or None) != (_DEFAULTS[k] or None)}
         return super().get_config() | changed
 
@@ -292,7 +292,7 @@ class Functional(Model, internals.Functional):
 _DEFAULTS: dict[str, Any] = {
     "constants": None,
     "layer_order": (),
-    "masking": None,
+    "input_masking": None,
     "narrow_inputs": (),
     "is_import": False,
     "whole_batch": False,

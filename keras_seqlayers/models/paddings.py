@@ -76,7 +76,7 @@ def sequences_of(model: Any, x: Any, mask_value: Any, time_axis: Any) -> list[In
             f"Received: x with shapes {[np.shape(array) for array in arrays]}"
         )
     values = list(map(_padding_value, readers))
-    if stated := getattr(model, "masking", None):
+    if stated := getattr(model, "input_masking", None):
         values = [
             own if its is None else float(its)
             for own, its in zip(values, stated["mask_value"], strict=True)

@@ -41,11 +41,11 @@ class Sequential(Model):
     def _follow_stack(self) -> None:
         """Is built exactly if the stack has an input and so has connected its layers."""
         self.built = False
-        self.findings.clear()
+        self.trial_findings.clear()
         if graph := internals.graph_of(self._sequential):
             self.build(graph.inputs[0].shape)
-            if self.masking:
-                self.mask_inputs(**self.masking)
+            if self.input_masking:
+                self.mask_inputs(**self.input_masking)
 
     def add(self, layer: Any, rebuild: bool = True) -> None:
         """Adds a layer at the end."""
@@ -81,9 +81,9 @@ class Sequential(Model):
         graph = internals.graph_of(self._sequential)
         return graph.inputs[0] if graph is not None and None in graph.inputs[0].shape else None
 
-    def check_inputs(self, x: Any) -> None:
+    def check_input_range(self, x: Any) -> None:
         if self.layers and isinstance(self.layers[0], Model):
-            self.layers[0].check_inputs(x)
+            self.layers[0].check_input_range(x)
 
     def declare_inputs(self, columns: Sequence[Column]) -> None:
         if self.built or len(columns) != 1:
@@ -132,7 +132,7 @@ class Sequential(Model):
     def get_config(self) -> dict[str, Any]:
         internals.refuse_legacy_format()
         config = self._sequential.get_config() | {"name": self.name, "trainable": self.trainable}
-        return config | ({"masking": self.masking} if self.masking else {})
+        return config | ({"input_masking": self.input_masking} if self.input_masking else {})
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Sequential":
@@ -141,8 +141,8 @@ class Sequential(Model):
             model.add(keras.saving.deserialize_keras_object(layer, custom_objects), rebuild=False)
         if config["layers"] and config["layers"][0]["class_name"] == "InputLayer":
             model.build(tuple(config["layers"][0]["config"]["batch_shape"]))
-        if "masking" in config:
-            model.mask_inputs(**config["masking"])
+        if "input_masking" in config:
+            model.mask_inputs(**config["input_masking"])
         if not config.get("trainable", True):
             model.trainable = False
         return model

@@ -122,7 +122,9 @@ def trace(model: Any, x: Any) -> Trace:
         elif has_own_rule(model):
             nodes = nodes_before(graph.outputs, lambda _: False)
             probe = Model(
-                graph.inputs, {"all": [node.outputs for node in nodes]}, masking=model.masking
+                graph.inputs,
+                {"all": [node.outputs for node in nodes]},
+                input_masking=model.input_masking,
             )
             outputs = probe.call(internals.flat_inputs(graph, x), training=False)["all"]
             pairs = zip(nodes, outputs, strict=True)

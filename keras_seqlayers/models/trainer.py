@@ -26,7 +26,9 @@ from keras_seqlayers.runtime.graph_ops import GraphOps
 class Trainer(internals.Hooks, keras.Model):
     """The half of `Model` that stands between the user's data and Keras's loops."""
 
-    findings: dict[Any, Any]  # what trials and rehearsals have shown, until the next `compile`
+    trial_findings: dict[
+        Any, Any
+    ]  # what trials and rehearsals have shown, until the next `compile`
     train_function: Any
     test_function: Any
     _class_weight: dict[int, float] | None = None
@@ -104,10 +106,10 @@ class Trainer(internals.Hooks, keras.Model):
     def _with_class_weights(self, step: Step, data: Any) -> Any:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
         class_weight = targets.check_class_weight(self._class_weight, weights) or {}
-        if (graph := internals.graph_of(self)) is None and "output" not in self.findings:
-            self.findings["output"] = tree.flatten(internals.dry_run(self, x))[0]
+        if (graph := internals.graph_of(self)) is None and "output" not in self.trial_findings:
+            self.trial_findings["output"] = tree.flatten(internals.dry_run(self, x))[0]
             step.outputs.clear()
-        output = self.findings["output"] if graph is None else graph.outputs[0]
+        output = self.trial_findings["output"] if graph is None else graph.outputs[0]
         weights = targets.class_weights(class_weight, y, output.ndim)
         step.derive(weights, y)
         return x, y, weights
@@ -124,10 +126,10 @@ class Trainer(internals.Hooks, keras.Model):
                 if scored:
                     internals.score(self, x, y, y_pred, weights)
 
-        if key not in self.findings:
+        if key not in self.trial_findings:
             internals.dry_run(score, batch)
-            self.findings[key] = step.findings()
-        return self.findings[key]
+            self.trial_findings[key] = step.findings()
+        return self.trial_findings[key]
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         super().compile(*args, **kwargs)
@@ -135,7 +137,7 @@ class Trainer(internals.Hooks, keras.Model):
         losses = functools.partial(scoring.Losses, tracker)
         internals.replace_scoring(self, tracker, losses, scoring.Metrics)
         internals.set_untracked(self, _fault=tracker.fault)
-        self.findings.clear()
+        self.trial_findings.clear()
 
     compile.__doc__ = keras.Model.compile.__doc__
 
@@ -152,7 +154,7 @@ class Trainer(internals.Hooks, keras.Model):
         """The symbolic inputs in their structure, or None if the model has none."""
         return internals.input_structure(self) if isinstance(self, internals.Functional) else None
 
-    def check_inputs(self, x: Any) -> None:
+    def check_input_range(self, x: Any) -> None:
         """Raises for arrays that the model cannot take, before Keras converts them."""
 
     def declare_inputs(self, columns: Sequence[Column]) -> None:

@@ -112,8 +112,8 @@ def _padding_value(model: Any, x: np.ndarray) -> float | None:
         return None
     if not all(map(_keeps_steps, graph.outputs, model.output_layouts())):
         return None
-    if model.masking:
-        return model.mask_value if model.masking["time_axis"] == 1 else None
+    if model.input_masking:
+        return model.mask_value if model.input_masking["time_axis"] == 1 else None
     nodes = nodes_before(graph.outputs, lambda _: False)
     readers = [n for n in nodes if any(leaf is given for leaf in tree.flatten((n.args, n.kwargs)))]
     return (

@@ -94,7 +94,9 @@ def refuse_padding(name: str, y_pred: Tensor, mask: Tensor | None) -> None:
         refuse_lost_mask(repr(name), y_pred, tuple(y_pred.shape[:2]))
     is_inside = internals.is_dry_run() or is_in_plan() or internals.running_calls()
     scoring = None if is_inside else internals.scoring_model()
-    if scoring is None or (hasattr(scoring.model, "findings") and not scoring.model.is_import):
+    if scoring is None or (
+        hasattr(scoring.model, "trial_findings") and not scoring.model.is_import
+    ):
         return
     if (graph := internals.graph_of(scoring.model)) is not None:
         judged = list(map(followed, graph.outputs))

@@ -213,3 +213,27 @@ def test_mask_zero_keeps_the_real_zeros_of_a_list():
     model, x = Rectified(), draw(1)
     got = model.predict(x, verbose=0)
     close_rows(got, each_alone(model.windows.layer, [np.maximum(row, 0) for row in x]))
+
+
+def test_ordinary_attribute_names_are_free():
+    class Tagger(ksl.Model):
+        def __init__(self):
+            super().__init__()
+            self.masking, self.mask_value = layers.Masking(), 0.0
+            self.options, self.findings = {"units": 2}, ["a note"]
+            self.head = layers.Dense(2)
+
+        def call(self, x):
+            return self.head(self.masking(x))
+
+    model = Tagger()
+    model.compile("sgd", "mse")
+    model.fit(X, Y, verbose=0)
+    kernel, bias = model.head.get_weights()
+    want = [row @ kernel + bias for row in X]
+    close_rows(model.predict(X, verbose=0), want)
+    close(scores(model, pad(X), pad(Y)), mse(want, Y))
+    close_rows(
+        [row[: len(x)] for row, x in zip(model.predict(pad(X), 2, verbose=0), X, strict=True)], want
+    )
+    assert list(model.findings) == ["a note"]

@@ -202,7 +202,14 @@ def _take(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 
 @kernel
 def _pick(x: Tensor, indices: Tensor) -> Tensor:
-    """`x[row, indices[row]]` for every row."""
+    """`x[row, indices[row]]` for every row. With no steps at all, the index 0 gives zeros."""
+    width = ops.shape(x)[1]
+    size = max(width, 1) if isinstance(width, int) else ops.maximum(_scalar(width), 1)
+    indices, inside = lookups.checked_ids(indices, size)
+    return lookups.spoiled(_nearest_in_row(x, indices), inside, 0)
+
+
+def _nearest_in_row(x: Tensor, indices: Tensor) -> Tensor:
     # With a spare column there is always something to read, which an export from JAX must prove.
     x = _with_spare(x, 1)
     rows, width, *rest = ops.shape(x)
@@ -219,7 +226,7 @@ def _reverse_sequence(x: Tensor, lengths: Tensor) -> Tensor:
     """Each row of a batch-major `x` with its first `lengths[row]` steps reversed."""
     steps = ops.arange(ops.shape(x)[1], dtype="int32")[None]
     lengths = ops.cast(lengths, "int32")[:, None]
-    return _pick(x, ops.where(steps < lengths, lengths - 1 - steps, steps))
+    return _nearest_in_row(x, ops.where(steps < lengths, lengths - 1 - steps, steps))
 
 
 @kernel

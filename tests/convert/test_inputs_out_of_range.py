@@ -48,6 +48,26 @@ def test_an_id_outside_the_table_is_an_error_or_under_xla_nan(name):
             run(np.int64([[2**32 + 3]]))
 
 
+PICKS = {
+    "batched gather": lambda x, at: tf.gather(x, at, batch_dims=1),
+    "gather_nd": lambda x, at: tf.gather_nd(x, tf.stack([tf.range(tf.shape(x)[0]), at], 1)),
+    "pairs": lambda x, at: tf.gather_nd(x, tf.stack([tf.zeros_like(at), at], 1)),
+    "labels": lambda x, at: tf.nn.sparse_softmax_cross_entropy_with_logits(at, x),
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_an_index_outside_its_row_is_an_error_or_under_xla_nan(name):
+    x = normal(2, 4)
+    model = Written(PICKS[name], x, np.int32([0, 3]), dynamic=1).check()
+    for wrong in -1, 4:
+        inputs = [x, np.int32([3, wrong])]
+        with pytest.raises(ValueError, match="Row 1 has an id"):
+            model(inputs)
+        if keras.backend.backend() == "jax":
+            assert np.isnan(model.predict_on_batch(inputs)).tolist() == [False, True]
+
+
 @pytest.mark.one_backend
 def test_float64_times_are_not_subtracted_in_single_precision():
     times = np.float64([[1.7e9 + 30, 1.7e9]])

@@ -68,9 +68,10 @@ def draw_shapes(seed):
 
 
 def whole_epochs(options):
-    jobs, summary = draw_jobs(options.seed), []
+    jobs, found = draw_jobs(options.seed), {}
     for backend in options.backends:
         results = [run(backend, "epochs.py", options.seed, index)[0] for index in range(len(jobs))]
+        found[backend] = results
         rows = [
             {"Job": str(job), "Call": call, "Epoch": epoch}
             | {
@@ -83,20 +84,27 @@ def whole_epochs(options):
             for index, epoch in reversed(list(enumerate(["first", "later"])))
         ]
         table(f"Whole epochs on {backend}, in milliseconds", rows)
-        for call in CALLS:
-            ratios = {
-                peer: geometric_mean(speed_up(each, call, *PEERS[peer]) for each in results)
-                for peer in PEERS
-            }
-            summary.append({"Backend": backend, "Call": call, **ratios})
+    summary = [
+        {"Backend": backend, "Call": call}
+        | {peer: speed_up(found, backend, call, *PEERS[peer]) for peer in PEERS}
+        for backend, call in itertools.product(found, CALLS)
+    ]
     table("Speed-up of whole epochs on lists", summary)
     draw_chart(summary, options.chart)
 
 
-def speed_up(result, call, prefix, epoch):
-    """Over the fastest contender whose name starts so."""
-    peers = [times[call][epoch] for name, times in result.items() if name.startswith(prefix)]
-    return min(peers) / result["ours"][call][epoch]
+def speed_up(found, backend, call, prefix, epoch):
+    """The mean over the jobs, beside the fastest contender whose name starts so."""
+    # PyTorch runs slower in a process that also holds TensorFlow, so its best time of all counts.
+    sources = list(found.values()) if prefix == "PyTorch" else [found[backend]]
+
+    def best(job):
+        contenders = (each for results in sources for each in results[job].items())
+        return min(times[call][epoch] for name, times in contenders if name.startswith(prefix))
+
+    return geometric_mean(
+        best(job) / result["ours"][call][epoch] for job, result in enumerate(found[backend])
+    )
 
 
 def draw_chart(summary, path):
@@ -106,10 +114,10 @@ def draw_chart(summary, path):
         for index, row in enumerate(rows):
             places = [place + 0.27 * (index - 1) for place in range(len(peers))]
             bars = axes.barh(places, [row[peer] for peer in peers], 0.25, label=row["Backend"])
-            axes.bar_label(bars, fmt="%.1fx", padding=2)
+            axes.bar_label(bars, fmt="%.1fx", padding=7)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set(title=call, xlabel="speed-up", yticks=range(len(peers)), yticklabels=peers)
-        axes.margins(x=0.12)
+        axes.margins(x=0.15)
     axes.invert_yaxis()
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=110)

@@ -43,12 +43,13 @@ def on_lists(job):
 
 
 def stock_padded(job):
-    model, rows = keras_model(job, ours=False), PADDED_BATCHES * BATCH_SIZE
-    x, y = padded(job.x)[:rows], (padded(job.y) if job.labels_steps else job.y)[:rows]
+    """Scaling a call of `fit` up to the epoch would scale the cost of starting it too."""
+    model, x = keras_model(job, ours=False), padded(job.x)[:BATCH_SIZE]
+    y = (padded(job.y) if job.labels_steps else job.y)[:BATCH_SIZE]
     return (
-        lambda: model.fit(x, y, BATCH_SIZE, verbose=0),
-        lambda: model.predict(x, BATCH_SIZE, verbose=0),
-        len(job.x) / rows,
+        lambda: [model.train_on_batch(x, y) for _ in range(PADDED_BATCHES)],
+        lambda: [model.predict_on_batch(x) for _ in range(PADDED_BATCHES)],
+        len(job.x) / (PADDED_BATCHES * BATCH_SIZE),
     )
 
 

@@ -133,10 +133,10 @@ def gather_nd(x: Value, indices: Value, *, bad_indices_policy: str = "") -> Valu
                 return make("pick", build.move_axis(x, axis, 0), as_vector(columns[1 - axis]))
     flat, count = columns[0], len(columns)
     for column, size in zip(columns[1:], x.shape[1:count], strict=True):
-        size = constant(size, flat.dtype)
-        is_inside = apply("equal", apply("mod", column, size), column)
+        width = constant(size, flat.dtype)
+        is_inside = apply("equal", apply("mod", column, width), column)
         # An index outside its own axis must not land in the next row.
-        flat = apply("where", is_inside, apply("add", apply("multiply", flat, size), column), -1)
+        flat = apply("where", is_inside, apply("add", apply("multiply", flat, width), column), -1)
     return build.take(build.reshape(x, [sizes.product(x.shape[:count]), *x.shape[count:]]), flat, 0)
 
 

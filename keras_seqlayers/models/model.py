@@ -18,6 +18,7 @@ from keras_seqlayers.models.data import read_data
 from keras_seqlayers.models.lists import run_callbacks
 from keras_seqlayers.models.step import current_step, map_padded
 from keras_seqlayers.models.trainer import Trainer
+from keras_seqlayers.models.traits import overrides
 from keras_seqlayers.padding import masks, real_steps, steps
 from keras_seqlayers.padding.boundary import span_of
 from keras_seqlayers.padding.graphs import plan_model
@@ -69,7 +70,7 @@ class Model(Trainer):
             return
         super().__init__(*args, **kwargs)
         own = {"_boundary": ModelBoundary(), "trial_findings": {}}
-        if not type(self).call.__module__.startswith(("keras.", "keras_seqlayers.")):
+        if overrides(self, "call"):
             own |= {"unprotected_call": self.call, "call": self._protected(self.call)}
         internals.set_untracked(self, **own)
 

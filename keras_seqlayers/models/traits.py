@@ -14,6 +14,7 @@ from keras_seqlayers.padding.opaque.sandbox import Outcome, Sandbox, in_isolatio
 from keras_seqlayers.padding.rules import stepwise, stock
 from keras_seqlayers.padding.steps import LAYER_RULES, OP_RULES
 from keras_seqlayers.padding.stock import has_own_rule, is_stock_activation, stock_class
+from keras_seqlayers.scoring.batch import as_tensor
 
 # These fit together with other layers only at some lengths, such as even ones.
 _REGROUPING = ("Reshape", "UpSampling", "Transpose")
@@ -99,14 +100,16 @@ def has_independent_rows(model: Any, training: bool, batches: Callable[[], list[
         isinstance(op, layers.BatchNormalization) and op.trainable for op in operations
     ):
         return False
-    if is_stateful(model) or all(map(_keeps_rows_apart, operations)):
-        return not is_stateful(model)
+    if is_stateful(model):
+        return False
+    if all(map(_keeps_rows_apart, operations)):
+        return True
 
     def first_row(batch: Any) -> Outcome:
         def run() -> Any:
             with Step(model) as step:
                 return model(
-                    step.unpack(keras.tree.map_structure(_tensor, batch)), training=training
+                    step.unpack(keras.tree.map_structure(as_tensor, batch)), training=training
                 )
 
         outputs = sandbox.run(run)[0].outputs
@@ -115,7 +118,3 @@ def has_independent_rows(model: Any, training: bool, batches: Callable[[], list[
     sandbox = Sandbox(model)
     first, second = in_isolation(lambda: list(map(first_row, batches())))
     return first.agrees_with(second, 1e-5)
-
-
-def _tensor(array: Any) -> Any:
-    return None if array is None else keras.ops.convert_to_tensor(array)

@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -29,12 +28,12 @@ class FewSizes:
         per_doubling: How many sizes there are between one power of two and the next.
         is_free: Whether any size will do. If not, it is at most the longest row's length, and a
             multiple of whatever all lengths are multiples of.
-        merged: The larger size that takes the place of a rare one.
+        kept: If given, the sizes to choose from on the first time axis, where one is large enough.
     """
 
     per_doubling: int
     is_free: bool
-    merged: Mapping[int, int] = field(default_factory=dict)
+    kept: tuple[int, ...] = ()
 
     def fewer(self, column: Column, batches: list[np.ndarray]) -> "FewSizes":
         """Merges the sizes that these batches need into a few, while that adds little padding."""
@@ -45,7 +44,6 @@ class FewSizes:
             self._rounded(lengths[rows].max()) for rows in batches if len(rows) == full
         )
         allowance = sum(size * count for size, count in counts.items()) * _MORE_PADDING
-        merged: dict[int, int] = {}
         while len(counts) > _PROGRAMS:
             cost, size, larger = min(
                 (counts[a] * (b - a), a, b) for a, b in pairwise(sorted(counts))
@@ -53,13 +51,12 @@ class FewSizes:
             if (allowance := allowance - cost) < 0:
                 break
             counts[larger] += counts.pop(size)
-            merged = {a: larger if b == size else b for a, b in merged.items()} | {size: larger}
-        return replace(self, merged=merged)
+        return replace(self, kept=tuple(sorted(counts)))
 
     def __call__(self, column: Column, axis: int, longest: int) -> int:
         if self.is_free:
-            size = self._rounded(longest)
-            return self.merged.get(size, size) if axis == column.time_axes[0] else size
+            kept = self.kept if axis == column.time_axes[0] else ()
+            return next((size for size in kept if size >= longest), self._rounded(longest))
         unit, most = _unit_and_most(column, axis)
         return min(self._rounded(longest // unit) * unit, most)
 

@@ -1,7 +1,6 @@
 """Runs a model on lists of rows: checks them, batches them, and takes the padding off again."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +18,7 @@ from keras_seqlayers.padding.opaque.sandbox import leaving_no_trace
 from keras_seqlayers.padding.stock import inner_padding_value
 
 DEFAULT_BATCH_SIZE = 32  # Keras's
-_JOINED = defaultdict(lambda: 1, torch=4, tensorflow=2)
+_JOINED_ON_TORCH = 4
 _FEW_NUMBERS = 2**22  # in the output of one layer
 
 
@@ -78,9 +77,10 @@ class Job:
         def order(epoch: int) -> list[np.ndarray]:
             return self._order(sorts, np.random.default_rng([seed, epoch]) if shuffle else None)
 
-        count = len(first := order(0))
-        if sorts:
-            self._use_few_programs(first)
+        # Always the same draw, so that a later call of `fit` compiles nothing.
+        typical = self._order(sorts, np.random.default_rng(0) if shuffle else None)
+        self._use_few_programs(typical)
+        count = len(typical)
         # A mean over each batch would give the steps of short rows more weight than the others.
         among = count if training and (sorts or not self.pads) else 0
 
@@ -100,13 +100,11 @@ class Job:
         if self.model.jit_compile and isinstance(self.sizes, batching.FewSizes) and sequences:
             self.sizes = self.sizes.fewer(max(sequences, key=lambda x: x.total_steps), batches)
 
-    def expecting(self, rows: int | None = None) -> Any:
+    def expecting(self) -> Any:
         """Tells the LSTMs of the batch size, if it will keep coming."""
-        rows = rows or self.batch_size
-        is_steady = len(self.data) >= 3 * rows and self.pads
-        return expecting_rows(
-            rows if is_steady and not traits.merges_steps_into_rows(self.model) else None
-        )
+        is_steady = len(self.data) >= 3 * self.batch_size and self.pads
+        is_known = is_steady and not traits.merges_steps_into_rows(self.model)
+        return expecting_rows(self.batch_size if is_known else None)
 
     def _order(self, sorts: bool, rng: np.random.Generator | None) -> list[np.ndarray]:
         count, size, shapes = len(self.data), self.batch_size, self.data.input_lengths
@@ -231,16 +229,19 @@ class Job:
         self, order: list[np.ndarray], may_join: bool
     ) -> tuple[list[np.ndarray], Iterator[Any]]:
         """The batches, and their outputs as they come. The rows do not affect each other."""
+        filled = order
         if self.model.jit_compile:  # a short batch is filled up, and so needs no program of its own
             filled = [np.resize(rows, self.batch_size) for rows in order]
             self._use_few_programs(filled)
-        else:  # a few larger batches cost less in Python, as long as they stay small in memory
-            is_flat = self.data.input_lengths.shape[1] == 1
-            most = _FEW_NUMBERS // traits.widest_step(self.model) if may_join and is_flat else 0
-            filled = order = batching.joined(
-                order, self.lengths, _JOINED[keras.backend.backend()], most
-            )
-        with self.expecting(int(np.median(list(map(len, filled))))):
+        elif (
+            may_join
+            and keras.backend.backend() == "torch"
+            and self.data.input_lengths.shape[1] == 1
+        ):
+            # A few larger batches cost less in Python, as long as they stay small in memory.
+            most = _FEW_NUMBERS // traits.widest_step(self.model)
+            filled = order = batching.joined(order, self.lengths, _JOINED_ON_TORCH, most)
+        with self.expecting():
             shared = accelerators.shared_function(
                 self.model, lambda: [x for x, *_ in self._examples()]
             )

@@ -214,7 +214,11 @@ class Trainer(internals.Hooks, keras.Model):
         size, held_out = validation_batch_size or batch_size, None
         expecting: Any = contextlib.nullcontext()
         if (data := read_data(self, x, y, sample_weight, with_places=self.names_rows)) is not None:
-            job = Job(self, data, batch_size)  # whose errors count the rows before any split
+            job: Job | None = Job(self, data, batch_size)  # whose errors count rows before a split
+        else:
+            job = trimming_job(self, batch_size, x, y, sample_weight)
+        if job:
+            data = job.data
             if validation_split and validation_data is None:
                 data, held_out = data.split(validation_split)
             if steps_per_epoch and not batch_size:  # as in Keras

@@ -1,4 +1,4 @@
-"""Gives `predict` and `evaluate` on a padded array the batches that they would have on lists."""
+"""Leaves out of each batch of a padded array the steps that none of its rows reaches."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,6 +32,9 @@ class _Trimmed(Column):
     reach: Any = None  # of each row, counted from the end if `is_at_end`
     is_at_end: bool = False
 
+    def __getitem__(self, rows: slice) -> Column:
+        return replace(self, rows=self.rows[rows], reach=self.reach[rows])
+
     @cached_property
     def shapes(self) -> np.ndarray:
         shapes = np.tile((1, *self.rows.shape[1:]), (len(self), 1))
@@ -46,6 +49,10 @@ class _Trimmed(Column):
 
 
 class _ArrayJob(Job):
+    def _may_sort(self, training: bool) -> bool:
+        """On an array, `fit` draws its batches as Keras does."""
+        return not training and super()._may_sort(training)
+
     def joined(self, outputs: list[Any], order: list[np.ndarray]) -> Any:
         """Arrays of the full length, which hold at padding what the model would give there."""
         column: Any = self.data.inputs[0]

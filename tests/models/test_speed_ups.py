@@ -49,6 +49,37 @@ def test_a_padded_array_is_trimmed_and_sorted_with_the_same_results(left):
     )
 
 
+@pytest.mark.parametrize("left", [False, pytest.param(True, marks=pytest.mark.one_backend)])
+def test_fit_on_a_trimmed_array_is_that_on_its_whole_batches(left):
+    model = tagger(layers.Masking(), layers.Conv1D(2, 3, padding="same"))
+    x, y = pad(X, total=40, left=left), pad(draw_ids(3, LENGTHS), total=40, left=left)
+    start, weights = model.get_weights(), {0: 1, 1: 3, 2: 0.5}
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    assert trimming_job(model, 4, x, y)
+    options = {"class_weight": weights, "validation_split": 0.1, "shuffle": False, "verbose": 0}
+    history = model.fit(x, y, batch_size=4, **options).history
+    trimmed = model.get_weights()
+    model.set_weights(start)
+    for rows in np.arange(12).reshape(3, 4):
+        model.train_on_batch(x[rows], y[rows], class_weight=weights)
+    close_rows(trimmed, model.get_weights())
+    close(history["val_loss"][0], model.test_on_batch(x[12:], y[12:]))
+
+
+@pytest.mark.one_backend
+def test_later_epochs_and_calls_meet_no_new_size():
+    x = draw(3, np.random.default_rng(1).lognormal(3, 1, 90).astype(int) + 1)
+    model = tagger()
+    model.compile("sgd", "mse")
+    model._jit_compile = True
+
+    def shapes():
+        job = Job(model, read_data(model, x, x), 4)
+        return frozenset(x.values.shape for x, _ in job.epochs(True, True).get_numpy_iterator())
+
+    assert len({shapes() for _ in range(8)}) == 1
+
+
 UNTRIMMED = {
     "no_mask": [layers.Identity],
     "mask_ends": [lambda: ksl.MaskZero(keep_mask=False)],

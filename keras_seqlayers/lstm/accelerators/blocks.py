@@ -33,9 +33,9 @@ class Trace(NamedTuple):
 
 
 def preferred_length(batch: Any) -> Any:
-    """The steps in a block: 32, or as many as make between 512 and 8,192 rows."""
+    """The steps in a block: 8, or as many as make between 256 and 8,192 rows."""
     larger, smaller = (max, min) if isinstance(batch, int) else (ops.maximum, ops.minimum)
-    return larger(smaller(larger(32, 512 // batch), 8192 // batch), 1)
+    return larger(smaller(larger(8, 256 // batch), 8192 // batch), 1)
 
 
 def even_length(steps: Any, most: Any) -> Any:

@@ -20,7 +20,8 @@ from keras_seqlayers.lstm.equations import Cell, State, select, widened
 from keras_seqlayers.lstm.needs import NO_SECOND_ORDER, Needs
 from keras_seqlayers.types import Tensor
 
-_BLOCKS_PER_SEGMENT = 4  # where the length is known. Segments of padding need no trace.
+# The blocks in a segment, by whether the length is known. Segments of padding need no trace.
+_KNOWN_BLOCKS, _UNKNOWN_BLOCKS = 16, 4
 _BATCH_SIZES = [1, 2, 3, *(size << shift for shift in range(29) for size in (4, 5, 6, 7))]
 
 
@@ -81,7 +82,7 @@ def _compiled_passes(
     cell: Cell, x: Tensor, real: Tensor | None, state: State
 ) -> "_Whole | _Segments":
     steps, batch, _ = x.shape
-    is_short = steps and batch and steps <= _BLOCKS_PER_SEGMENT * blocks.preferred_length(batch)
+    is_short = steps and batch and steps <= _KNOWN_BLOCKS * blocks.preferred_length(batch)
     return (_Whole if is_short else _Segments)(cell, x, real, state)
 
 
@@ -172,9 +173,12 @@ class _Segments:
         self.steps, self.batch, _ = ops.shape(x)
         self.units = cell.recurrent_kernel.shape[0]
         self.rows = self.batch if isinstance(self.batch, int) else _rounded_up(self.batch)
-        self.length = blocks.preferred_length(self.rows)
-        if isinstance(self.steps, int):
-            self.length = blocks.even_length(self.steps, _BLOCKS_PER_SEGMENT * self.length)
+        block = blocks.preferred_length(self.rows)
+        self.length = (
+            blocks.even_length(self.steps, _KNOWN_BLOCKS * block)
+            if isinstance(self.steps, int)
+            else _UNKNOWN_BLOCKS * block
+        )
         real = tf.ones((self.steps, self.batch, 1), tf.bool) if real is None else real
         if cell.recurrent_keep is not None:
             cell = cell._replace(recurrent_keep=self._pad(cell.recurrent_keep))

@@ -25,7 +25,9 @@ def pip_install(*arguments):
     if not PYTHON.exists():
         venv.create(VENV, with_pip=True)
     print("Installing", *arguments, flush=True)
-    python("-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments)
+    python(
+        "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--use-pep517", *arguments
+    )
 
 
 def install_everything():

@@ -117,7 +117,7 @@ def draw_chart(summary, path):
             axes.bar_label(bars, fmt="%.1fx", padding=7)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set(title=call, xlabel="speed-up", yticks=range(len(peers)), yticklabels=peers)
-        axes.margins(x=0.15)
+        axes.margins(x=0.22)
     axes.invert_yaxis()
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=110)
@@ -153,6 +153,15 @@ def first_epoch(options):
     table("The first epoch, in milliseconds", rows)
 
 
+def crf(options):
+    rows = [
+        {"Backend": backend, **row, "Speed-up": row["pytorch-crf"] / row["ours"]}
+        for backend in options.backends
+        for row in run(backend, "crf.py", options.seed)
+    ]
+    table("The CRF over whole epochs, in milliseconds", rows)
+
+
 def exports(_):
     for rows, lengths in (4, [100, 1000, 4000]), (32, [100]):
         job = "exports", {"rows": rows, "lengths": lengths, "features": 64, "units": 128}
@@ -170,7 +179,8 @@ def padding_cost(options):
 
 
 PARTS = {
-    part.__name__: part for part in (whole_epochs, warm_speed, first_epoch, exports, padding_cost)
+    part.__name__: part
+    for part in (whole_epochs, crf, warm_speed, first_epoch, exports, padding_cost)
 }
 
 if __name__ == "__main__":

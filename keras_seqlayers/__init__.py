@@ -8,9 +8,11 @@ from keras_seqlayers.export import exporting
 from keras_seqlayers.layers.bidirectional import Bidirectional
 from keras_seqlayers.layers.block_lstm import BlockLSTM
 from keras_seqlayers.layers.block_lstm_cell import BlockLSTMCell
+from keras_seqlayers.layers.crf import CRF
 from keras_seqlayers.layers.ctc_decode import CTCDecode
 from keras_seqlayers.layers.last_time_step import LastTimeStep
 from keras_seqlayers.layers.mask_zero import MaskZero
+from keras_seqlayers.layers.repeat_over_time import RepeatOverTime
 from keras_seqlayers.layers.time_distributed import TimeDistributedFF
 from keras_seqlayers.lstm import use_accelerators
 from keras_seqlayers.models import saved_names  # noqa: F401
@@ -22,6 +24,7 @@ from keras_seqlayers.padding.errors import PaddingError
 from keras_seqlayers.padding.real_steps import mask_of
 
 __all__ = [
+    "CRF",
     "Bidirectional",
     "BlockLSTM",
     "BlockLSTMCell",
@@ -31,6 +34,7 @@ __all__ = [
     "MaskZero",
     "Model",
     "PaddingError",
+    "RepeatOverTime",
     "Sequential",
     "TimeDistributedFF",
     "check_padding",

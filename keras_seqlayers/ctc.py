@@ -9,10 +9,15 @@ from typing import Any
 
 from keras import ops
 
-from keras_seqlayers.packing import real_first, take_steps
-from keras_seqlayers.padding import masks
+from keras_seqlayers import export
+from keras_seqlayers.faults import Label
+from keras_seqlayers.packing import ids_to_front, real_first, take_steps
+from keras_seqlayers.padding import masks, real_steps
 from keras_seqlayers.padding.formats import mask_format, reformat, reformat_shape
 from keras_seqlayers.types import Shape, Tensor
+
+_TOLERANCE = 0.02  # wide enough for a softmax in bfloat16
+_LEAST_PROBABILITY = 1e-30  # its logarithm, and the gradient of that, are finite in float32
 
 
 def check_blank_index(blank_index: Any) -> int:
@@ -48,20 +53,62 @@ def batch_first(scores: Tensor, mask: Tensor | None, data_format: str) -> tuple[
     return scores, reformat(ops.cast(mask, "bool"), mask_format(data_format), "channels_last")
 
 
+def as_logits(
+    scores: Tensor, real: Tensor, from_logits: bool | None, given: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The logits, and for each row whether it is unclear that they are.
+
+    Args:
+        given: The tensor that `scores` were made of, if it has their axes.
+    """
+    scores = masks.fill(scores, real[..., None])
+    is_clear = ops.zeros(ops.shape(real)[:1], "bool")
+    if from_logits:
+        return scores, is_clear
+
+    def in_every_frame(holds: Tensor) -> Tensor:
+        return ops.all(ops.logical_or(ops.all(holds, axis=-1), ~real), axis=1)
+
+    logits = scores if from_logits is None else ops.log(ops.maximum(scores, _LEAST_PROBABILITY))
+    sums_to_one = ops.abs(ops.sum(scores, axis=-1, keepdims=True) - 1) < _TOLERANCE
+    may_be_softmax = in_every_frame(ops.logical_and(sums_to_one, scores >= 0))
+    if given is not None and (before := real_steps.logits_of(given)) is not None:
+        # Keras keeps the input of a softmax, which cannot underflow. It keeps a sigmoid's too.
+        before = masks.fill(ops.cast(before, scores.dtype), real[..., None])
+        is_its_softmax = in_every_frame(ops.abs(ops.softmax(before) - scores) < _TOLERANCE / 2)
+        is_its_softmax = ops.logical_and(is_its_softmax, may_be_softmax)
+        logits = ops.where(is_its_softmax[:, None, None], before, logits)
+        may_be_softmax = ops.logical_and(may_be_softmax, ~is_its_softmax)
+    return logits, may_be_softmax if from_logits is None else is_clear
+
+
 def greedy_decode(scores: Tensor, real: Tensor, blank: int, merge_repeated: bool = True) -> Tensor:
     """The best class of each real step, less repeats and blanks: (batch, time), filled with -1."""
     if 0 in tuple(scores.shape):  # on which TensorFlow and JAX would fail
         return ops.cast(real, "int32")
-    # On TensorFlow, Keras's `argmax` of floats uses bit operations that do not export.
-    is_best = ops.cast(ops.equal(scores, ops.max(scores, axis=-1, keepdims=True)), "int32")
-    ids = _to_front(ops.cast(ops.argmax(is_best, axis=-1), "int32"), real)
+    ids = ids_to_front(export.argmax(scores), real)
     keep = ops.logical_and(ids >= 0, ops.not_equal(ids, blank % scores.shape[-1]))
     if merge_repeated:
         keep = ops.logical_and(keep, ops.logical_not(_repeats(ids)))
-    return _to_front(ids, keep)
+    return ids_to_front(ids, keep)
 
 
-def label_faults(labels: Tensor, classes: int, blank: int, is_listed: Tensor | None) -> Tensor:
+def beam_decode(scores: Tensor, real: Tensor, blank: int, beam_width: int) -> Tensor:
+    """The most probable labels that a beam search finds, from logits, in the same form."""
+    if 0 in tuple(scores.shape):
+        return ops.cast(real, "int32")
+    logits = take_steps(scores, real_first(real), 0, 1)
+    lengths = _count(real)
+    paths, _ = ops.ctc_decode(
+        logits, lengths, "beam_search", beam_width, mask_index=blank % scores.shape[-1]
+    )
+    # Some backends read the first step of an empty row too.
+    return ops.where(lengths[:, None] > 0, ops.cast(paths[0], "int32"), -1)
+
+
+def label_faults(
+    labels: Tensor, classes: int, blank: int, is_listed: Tensor | None
+) -> dict[Label, Tensor]:
     """Whether each row has an entry that is no class, and whether it has the blank for a label.
 
     Args:
@@ -70,9 +117,11 @@ def label_faults(labels: Tensor, classes: int, blank: int, is_listed: Tensor | N
     """
     is_class = ops.logical_and(ops.equal(labels, ops.round(labels)), labels < classes)
     if is_listed is None:
-        return ~ops.all(is_class, axis=1), holds_blank(labels, blank % classes)
-    wrong = ~ops.logical_and(is_class, labels >= 0), ops.equal(labels, blank % classes)
-    return tuple(ops.any(ops.logical_and(each, is_listed), axis=1) for each in wrong)
+        no_class, has_blank = ~ops.all(is_class, axis=1), holds_blank(labels, blank % classes)
+    else:
+        wrong = ~ops.logical_and(is_class, labels >= 0), ops.equal(labels, blank % classes)
+        no_class, has_blank = (ops.any(ops.logical_and(each, is_listed), axis=1) for each in wrong)
+    return {Label.NO_CLASS: no_class, Label.BLANK: has_blank}
 
 
 def row_losses(
@@ -89,7 +138,7 @@ def row_losses(
     logits = ops.pad(logits, [(0, 0), (0, 1), (0, 0)])
     real = ops.pad(ops.cast(real, "int32"), [(0, 0), (0, 1)]) > 0
 
-    labels = _to_front(labels, ops.logical_and(labels >= 0, ops.not_equal(labels, blank)))
+    labels = ids_to_front(labels, ops.logical_and(labels >= 0, ops.not_equal(labels, blank)))
     is_label, frames = labels >= 0, _count(real)
     # Two equal labels need a blank between them.
     needed = _count(is_label) + _count(ops.logical_and(is_label, _repeats(labels)))
@@ -115,11 +164,6 @@ def holds_blank(labels: Tensor, blank: int) -> Tensor:
     so_far = ops.cumsum(ops.cast(is_label, "int32"), axis=1)
     is_between = ops.logical_and(so_far > 0, so_far < _count(is_label)[:, None])
     return ops.any(ops.logical_and(is_blank, is_between), axis=1)
-
-
-def _to_front(ids: Tensor, keep: Tensor) -> Tensor:
-    """The ids to keep, in order, and then -1."""
-    return take_steps(ops.where(keep, ids, -1), real_first(keep), 0, 1)
 
 
 def _repeats(ids: Tensor) -> Tensor:

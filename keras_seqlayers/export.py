@@ -85,6 +85,15 @@ def where(keep: Tensor, value: Tensor, otherwise: Tensor) -> Tensor:
     return ops.where(ops.not_equal(marker, marker), otherwise, value)
 
 
+def argmax(values: Tensor) -> Tensor:
+    """`ops.argmax` of the last axis. On TensorFlow, that uses bit operations that do not export."""
+    if is_tensorflow_graph(values):
+        import tensorflow as tf
+
+        return tf.argmax(values, axis=-1, output_type=tf.int32)
+    return ops.argmax(values, axis=-1)
+
+
 def guard_state(layer: keras.Layer, sequences: Tensor) -> Tensor:
     """The input of a stateful layer. ONNX has no variables, and would forget the state."""
     if (destination := target()) is Target.ONNX or (
@@ -134,6 +143,13 @@ def is_transformed_by_torch() -> bool:
     import torch
 
     return is_under_way() or torch._C._are_functorch_transforms_active()
+
+
+def is_recorded_by_torch() -> bool:
+    """Whether Torch's ops can be differentiated now. In a backward pass they seldom can."""
+    import torch
+
+    return torch.is_grad_enabled()
 
 
 def refuse_old_opset() -> None:

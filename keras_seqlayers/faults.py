@@ -1,8 +1,10 @@
 """Checks that need a batch's values, which a compiled call does not have."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from enum import Enum
 from typing import Any
 
 import keras
@@ -11,17 +13,65 @@ from keras import ops
 from keras_seqlayers import export, internals
 from keras_seqlayers.types import Tensor
 
-# What takes the `[row, kind]` of a fault in a batch's labels, in place of an error.
-label_sink: ContextVar[Callable[[Tensor], None] | None] = ContextVar("label_sink", default=None)
+
+class Label(Enum):
+    """What can be wrong with a row's labels, in the words that follow "Row 3"."""
+
+    NO_CLASS = (
+        "has a label that is no class. Labels must be whole numbers below the number of classes."
+    )
+    BLANK = (
+        "has the blank among its labels. If that is a label too, give the model one more class, "
+        "and pass `blank_index=-1`."
+    )
+    UNCLEAR_SCORES = (
+        "has scores that may be probabilities or logits, and the model does not tell which. Pass "
+        "`from_logits=False` or `from_logits=True` to the CTC loss or decoder."
+    )
+    TOO_FEW_FRAMES = (
+        "has too few frames for its label, which needs one for each entry and one more between two "
+        "equal ones. Use smaller strides, or pass `skip_impossible=True` to leave such rows out."
+    )
+    NO_TAG = (
+        "has a tag that is no class. Tags must be whole numbers from zero up to one less than the "
+        "number of tags."
+    )
+    FORBIDDEN_PATH = (
+        "has tags in an order that their names forbid, such as an I tag that no B tag of its type "
+        "has begun. Correct the row, or leave out the CRF's `tags` to allow all moves."
+    )
+
+
+LABEL_MESSAGES = [kind.value for kind in Label]
+
+# What takes the fault of each row of a batch, in place of an error.
+label_sink: ContextVar[Callable[..., None] | None] = ContextVar("label_sink", default=None)
 
 
 @contextlib.contextmanager
-def label_faults_to(sink: Callable[[Tensor], None] | None) -> Iterator[None]:
+def label_faults_to(sink: Callable[..., None] | None) -> Iterator[None]:
     token = label_sink.set(sink)
     try:
         yield
     finally:
         label_sink.reset(token)
+
+
+def first_kind(wrong: Mapping[Label, Tensor]) -> Tensor:
+    """For each row, the first of these faults that it has, as a number from one. Or else zero."""
+    found: Tensor = 0
+    for kind, is_wrong in reversed(wrong.items()):
+        found = ops.where(is_wrong, list(Label).index(kind) + 1, found)
+    return ops.cast(found, "int32")
+
+
+def report_labels(found: Tensor, values: Tensor) -> Tensor:
+    """Has these faults raised, and returns `values`. Where nothing can raise, they become NaN."""
+    if (sink := label_sink.get()) is not None:
+        sink(found)
+        return values
+    is_sound = raise_if_possible(found, LABEL_MESSAGES, ops.equal(found, 0))
+    return ops.where(is_sound, values, math.nan)
 
 
 def first_fault(faults: Tensor, rows: Tensor | None = None) -> Tensor:

@@ -32,6 +32,11 @@ def take_steps(tensor: Tensor, indices: Tensor, batch_axis: int, time_axis: int)
     return ops.transpose(taken, [order.index(axis) for axis in range(rank)]) if is_turned else taken
 
 
+def ids_to_front(ids: Tensor, keep: Tensor) -> Tensor:
+    """Of (batch, time) ids, those to keep, in order, and then -1."""
+    return take_steps(ops.where(keep, ids, -1), real_first(keep), 0, 1)
+
+
 def merge_leading(tensor: Tensor) -> Tensor:
     """`tensor` with its first two axes as one."""
     first, second, *rest = ops.shape(tensor)

@@ -7,8 +7,9 @@ import keras
 from keras_seqlayers.types import KerasLayer
 
 FORMAT_VERSION = 3
+PACKAGE = "keras_seqlayers"
 
-register = keras.saving.register_keras_serializable(package="keras_seqlayers")
+register = keras.saving.register_keras_serializable(PACKAGE)
 
 
 class VersionedLayer(KerasLayer):

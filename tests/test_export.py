@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import ops
 
 import keras_seqlayers as ksl
-from keras_seqlayers.lstm.loop import scan_in_blocks
+from keras_seqlayers.loops import scan_in_blocks
 from tests.lstm.reference import assert_close, normal
 from tests.runtimes import ROUTES, interpreted, named, onnx
 
@@ -82,7 +82,22 @@ def scores_and_lengths(rng, batch, steps):
     return [*features(rng, batch, steps), rng.integers(0, steps + 1, batch, "int32")]
 
 
+def best_tags():
+    x = keras.Input((None, 3), name="in0")
+    crf = ksl.CRF(tags=["O", "B", "I"])
+    return keras.Model([x], crf(ksl.MaskZero(mask_value=np.nan)(x)))
+
+
+def marginals_with_static_features():
+    x = keras.Input((None, 3), name="in0")
+    steps = ksl.MaskZero(mask_value=np.nan)(x)
+    scores = steps + ksl.RepeatOverTime()([ksl.LastTimeStep()(steps), steps])
+    return ksl.Model([x], ksl.CRF(return_marginals=True)(scores))
+
+
 MODELS = [
+    (best_tags, features),
+    (marginals_with_static_features, features),
     (decoder, scores_and_lengths),
     (converted, lambda *size: [np.nan_to_num(features(*size)[0], nan=-9)]),
     (classifier, features),

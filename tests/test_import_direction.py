@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parents[1] / "keras_seqlayers"
 # Each may import only those after it.
 PARTS = [
     *("cli", "convert", "models", "runtime", "losses", "metrics", "scoring", "layers", "ctc"),
-    *("padding", "lstm", "packing", "faults", "export"),
+    *("crf", "padding", "lstm", "loops", "packing", "faults", "export"),
 ]
 STAGES = [
     *("inspection", "verify", "importer", "sizing", "building", "folds", "lowering", "symbolic"),

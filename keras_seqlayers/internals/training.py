@@ -135,11 +135,19 @@ class CompileLoss(compile_utils.CompileLoss):
 class CompileMetrics(compile_utils.CompileMetrics):
     """Keras's matching of metrics with outputs, with a say in how each metric is updated."""
 
+    def suited(self, metric: keras.Metric, y_pred: Any) -> keras.Metric:
+        """The metric to use for an output, in place of the one that Keras has chosen."""
+        raise NotImplementedError
+
     def update(self, metric: keras.Metric, y_true: Any, y_pred: Any, sample_weight: Any) -> None:
         raise NotImplementedError
 
     def build(self, y_true: Any, y_pred: Any) -> None:
         super().build(y_true, y_pred)
+        for groups in self._flat_metrics, self._flat_weighted_metrics:
+            for group, output in zip(groups, self._flatten_y(y_pred), strict=False):
+                if group:
+                    group.metrics[:] = [self.suited(metric, output) for metric in group.metrics]
         for group in filter(None, self._flat_metrics + self._flat_weighted_metrics):
             group.update_state = functools.partial(self._update_all, group.metrics)
 
@@ -221,7 +229,11 @@ def score(model: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> None:
         model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
 
-def copy_direction(source: keras.Metric, target: keras.Metric) -> None:
-    """Callbacks such as `EarlyStopping` ask a metric whether higher is better."""
-    if hasattr(source, "_direction"):
-        target._direction = source._direction
+def direction_of(metric: keras.Metric) -> str | None:
+    return getattr(metric, "_direction", None)
+
+
+def set_direction(metric: keras.Metric, direction: str | None) -> None:
+    """Callbacks such as `EarlyStopping` ask a metric whether "up" or "down" is better."""
+    if direction:
+        metric._direction = direction

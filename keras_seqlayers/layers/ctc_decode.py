@@ -5,12 +5,13 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_seqlayers import ctc, export
+from keras_seqlayers import ctc, export, faults
 from keras_seqlayers.layers.lstm_checks import check_lengths
 from keras_seqlayers.layers.sequence_layer import SequenceLayer
 from keras_seqlayers.padding.formats import AXES, check_data_format, length_mask
 from keras_seqlayers.padding.masks import check_mask, combine
 from keras_seqlayers.padding.meeting import require_axes
+from keras_seqlayers.padding.probabilities import holds_logits
 from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.types import Shape, Tensor
@@ -20,8 +21,16 @@ from keras_seqlayers.types import Shape, Tensor
 class CTCDecode(SequenceLayer):
     """Takes the best class of each real step, merges repeats and drops blanks.
 
+    With a `beam_width` above 1 it searches for the most probable labels instead, whose probability
+    is a sum over all the ways to align them. That is the search of `keras.ops.ctc_decode`, which
+    does not export, and which XLA cannot compile on TensorFlow.
+
     Args:
         blank_index: The class of the blank. -1 is the last.
+        beam_width: How many beginnings the search keeps at each step.
+        from_logits: For a search, whether the input holds logits, or else probabilities. By
+            default the layers before it tell. If they do not, scores that may be probabilities
+            are an error, and a model runs without XLA so that it can raise that.
         merge_repeated: Whether the same class on successive real steps is one label.
         data_format: `"channels_last"`, `"channels_first"` or `"time_major"`.
 
@@ -46,6 +55,8 @@ class CTCDecode(SequenceLayer):
         self,
         blank_index: int = 0,
         *,
+        beam_width: int = 1,
+        from_logits: bool | None = None,
         merge_repeated: bool = True,
         data_format: str = "channels_last",
         dtype: Any = None,
@@ -55,8 +66,26 @@ class CTCDecode(SequenceLayer):
         dtype = dtype or keras.config.dtype_policy().variable_dtype
         super().__init__(**{**kwargs, "dtype": dtype, "autocast": False})
         self.blank_index = ctc.check_blank_index(blank_index)
+        if type(beam_width) is not int or beam_width < 1 or (beam_width > 1 and not merge_repeated):
+            raise ValueError(
+                "`beam_width` must be a positive integer, and 1 with `merge_repeated=False`. "
+                f"Received: beam_width={beam_width!r}"
+            )
+        self.beam_width = beam_width
+        self.from_logits = None if from_logits is None else bool(from_logits)
+        self._allow_xla(self.from_logits)
         self.merge_repeated = bool(merge_repeated)
         self.data_format = check_data_format(data_format)
+
+    def _allow_xla(self, from_logits: bool | None) -> None:
+        is_compilable = from_logits is not None and keras.backend.backend() == "jax"
+        self.supports_jit = self.beam_width == 1 or is_compilable
+
+    def _call_in_graph(self, inputs: Any, kwargs: dict[str, Any]) -> Any:
+        if self.beam_width > 1 and self.from_logits is None:
+            kwargs.setdefault("holds_logits", holds_logits(inputs))
+            self._allow_xla(kwargs["holds_logits"])
+        return super()._call_in_graph(inputs, kwargs)
 
     def call(
         self,
@@ -64,6 +93,7 @@ class CTCDecode(SequenceLayer):
         mask: Tensor = None,
         sequence_length: Any = None,
         sequences_mask: Tensor = None,  # Keras's name for the mask beside other tensor arguments
+        holds_logits: bool | None = None,  # what a model's graph has shown
     ) -> Tensor:
         export.refuse_tracing()
         mask = self.mask_on(sequences, sequences_mask if mask is None else mask)
@@ -71,7 +101,21 @@ class CTCDecode(SequenceLayer):
         scores, real = ctc.batch_first(sequences, mask, self.data_format)
         if sequence_length is not None:
             real = combine(real, length_mask(sequence_length, *ops.shape(real)))
-        return ctc.greedy_decode(scores, real, self.blank_index, self.merge_repeated)
+        if self.beam_width == 1:
+            return ctc.greedy_decode(scores, real, self.blank_index, self.merge_repeated)
+        if export.is_under_way():
+            raise ValueError("A beam search does not export. Export the scores, or `beam_width=1`.")
+        logits, is_unclear = ctc.as_logits(
+            ops.cast(scores, self.dtype),
+            real,
+            holds_logits if self.from_logits is None else self.from_logits,
+            sequences if self.data_format == "channels_last" else None,
+        )
+        is_unclear = ops.logical_and(is_unclear, ops.any(real, axis=1))
+        real = faults.raise_if_possible(is_unclear, [faults.Label.UNCLEAR_SCORES.value], real)
+        return ctc.beam_decode(
+            logits, combine(real, ~is_unclear), self.blank_index, self.beam_width
+        )
 
     def _check_call(self, sequences: Tensor, mask: Tensor, lengths: Any) -> None:
         batch, steps = self.compute_output_shape(sequences.shape)
@@ -109,6 +153,8 @@ class CTCDecode(SequenceLayer):
         return {
             **super().get_config(),
             "blank_index": self.blank_index,
+            "beam_width": self.beam_width,
+            "from_logits": self.from_logits,
             "merge_repeated": self.merge_repeated,
             "data_format": self.data_format,
         }

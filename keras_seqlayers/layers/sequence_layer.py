@@ -27,6 +27,7 @@ class SequenceLayer(VersionedLayer):
     """A layer that knows where its input keeps batch and time, as Keras's `__call__` does not."""
 
     data_format: str
+    sequence_index = 0  # which of the flat inputs has the steps
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -75,7 +76,7 @@ class SequenceLayer(VersionedLayer):
 
     def _check_custom_code(self, inputs: Any, kwargs: dict[str, Any]) -> None:
         """Refuses a sequence whose mask the code around this call has lost."""
-        tensors, axes = tensors_in(inputs), AXES[self.data_format]
+        tensors, axes = tensors_in(inputs)[self.sequence_index :], AXES[self.data_format]
         if not tensors or len(tensors[0].shape) <= max(axes):
             return
         grid = tuple(tensors[0].shape[axis] for axis in axes)
@@ -118,7 +119,7 @@ class SequenceLayer(VersionedLayer):
             for index, (x, mask) in enumerate(zip(tensors, given, strict=True))
         ]
         gives = self._boundary.entry(self, self.follow_time, arguments, ranks).plan.gives
-        timelines = upstream.followed(sequences[0]).layout.timelines.values()
+        timelines = upstream.followed(sequences[self.sequence_index]).layout.timelines.values()
         grid = next((timeline.grid for timeline in timelines), GIVEN)
         for output, layout, axes in zip(
             tree.flatten(outputs), gives, self.time_in(outputs), strict=True
@@ -153,9 +154,9 @@ class SequenceLayer(VersionedLayer):
         if not self.built:
             self.build(tree.map_structure(lambda x: tuple(x.shape), inputs))
         outputs = internals.variant(self, activity_regularizer=None)(inputs, **kwargs)
-        first, axes = tree.flatten(inputs)[0], AXES[self.data_format]
+        first, axes = tree.flatten(inputs)[self.sequence_index], AXES[self.data_format]
         sizes = [ops.shape(first)[axis] for axis in axes]
-        mask = self.mask_on(first, tree.flatten(kwargs.get("mask"))[0])
+        mask = self.mask_on(first, masks.masks_for(inputs, kwargs.get("mask"))[self.sequence_index])
         found = [self.found_padding(inputs, mask is not None)]
         if mask is not None:
             found.append(

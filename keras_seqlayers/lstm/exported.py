@@ -5,9 +5,9 @@ from typing import Any
 from keras import backend, ops
 
 from keras_seqlayers import export
+from keras_seqlayers.loops import scan_in_blocks
 from keras_seqlayers.lstm import portable
 from keras_seqlayers.lstm.equations import Cell, State, select
-from keras_seqlayers.lstm.loop import scan_in_blocks
 from keras_seqlayers.lstm.needs import Needs
 from keras_seqlayers.packing import Packing
 from keras_seqlayers.types import Tensor

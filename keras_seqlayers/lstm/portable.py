@@ -10,6 +10,7 @@ from typing import Any
 from keras import ops
 
 from keras_seqlayers import export
+from keras_seqlayers.loops import scan_states
 from keras_seqlayers.lstm import equations
 from keras_seqlayers.lstm.arguments import Arguments
 from keras_seqlayers.lstm.equations import (
@@ -22,7 +23,6 @@ from keras_seqlayers.lstm.equations import (
     project,
     select,
 )
-from keras_seqlayers.lstm.loop import scan_states
 from keras_seqlayers.types import Tensor
 
 

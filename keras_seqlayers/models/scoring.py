@@ -1,15 +1,16 @@
 """What `Model.compile` puts in place of Keras's loss, loss tracker and metrics."""
 
-import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
 from keras import ops, tree
 
 from keras_seqlayers import export, faults, internals
-from keras_seqlayers.losses import CTC, FAULTS
-from keras_seqlayers.metrics import Masked
+from keras_seqlayers.losses import CTC
+from keras_seqlayers.losses.row_loss import RowLoss
+from keras_seqlayers.metrics.sequence_metric import SequenceMetric
 from keras_seqlayers.models.step import current_step
 from keras_seqlayers.models.targets import lined_up, real_in_output
 from keras_seqlayers.padding import masks, real_steps
@@ -17,8 +18,13 @@ from keras_seqlayers.padding.real_steps import RealSteps
 from keras_seqlayers.scoring import figures, readings
 from keras_seqlayers.scoring.batch import BY_STEP, Batch, Reading, as_tensor
 from keras_seqlayers.scoring.figures import Total
-from keras_seqlayers.scoring.probabilities import gives_logits
 from keras_seqlayers.types import Tensor
+
+_ACCURACIES = (
+    keras.metrics.BinaryAccuracy,
+    keras.metrics.CategoricalAccuracy,
+    keras.metrics.SparseCategoricalAccuracy,
+)
 
 
 class _Share(keras.Metric):
@@ -53,16 +59,22 @@ class _Report(keras.Metric):
 
 
 class Fault(keras.Metric):
-    """The first row whose labels CTC could not take. A compiled step cannot raise for it."""
+    """The first row whose labels are at fault. A compiled step cannot raise for it."""
 
     def __init__(self) -> None:
         super().__init__(name="fault")
         self.is_used = False
         self.found = self.add_variable((3,), "zeros", "float32", "only_first_replica", "found")
 
-    def note(self, fault: Tensor, is_in_data: bool = False) -> None:
-        """Takes `[row, kind]`. It raises at once where it can, and so before any update."""
-        found = ops.cast(ops.pad(fault, [(0, 1)], constant_values=int(is_in_data)), "float32")
+    def note(self, kinds: Tensor, places: Tensor | None = None) -> None:
+        """Takes each row's fault, and its place in the data if that is known.
+
+        It raises at once where it can, and so before any update.
+        """
+        fault = faults.first_fault(kinds, places)
+        found = ops.cast(
+            ops.pad(fault, [(0, 1)], constant_values=int(places is not None)), "float32"
+        )
         self.is_used = True
         if faults.has_values(found) and not internals.is_dry_run():
             self.raise_for(found)
@@ -74,7 +86,17 @@ class Fault(keras.Metric):
     def raise_for(found: Tensor) -> None:
         row, kind, is_in_data = map(int, ops.convert_to_numpy(found))
         if kind:
-            raise ValueError(f"Row {row}{'' if is_in_data else ' of a batch'} {FAULTS[kind - 1]}")
+            where = "" if is_in_data else " of a batch"
+            raise ValueError(f"Row {row}{where} {faults.LABEL_MESSAGES[kind - 1]}")
+
+
+def _naming_rows(y_true: Tensor) -> Any:
+    """While these targets are scored, a fault names its row by its place in the data."""
+    step, sink = current_step(), faults.label_sink.get()
+    if sink is None or not internals.can_assign():
+        return faults.label_faults_to(None)
+    shares = step and step.shares.get(id(y_true))
+    return faults.label_faults_to(partial(sink, places=shares["index"]) if shares else sink)
 
 
 class LossTracker(keras.Metric):
@@ -123,7 +145,7 @@ class Losses(internals.CompileLoss):
     def wrap(self, loss: keras.Loss, weight: float, name: str) -> tuple[Any, keras.Metric]:
         share = _Share(weight)
         self.tracker.shares.append(share)
-        return _OverRealSteps(loss, share, self.tracker), _Report(name, share)
+        return _OverRealSteps(loss, share), _Report(name, share)
 
     @export.uncompiled
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
@@ -162,11 +184,10 @@ def _batch(y_true: Any, y_pred: Any, weights: Any) -> Batch:
 class _OverRealSteps:
     """Stands in for one compiled loss."""
 
-    def __init__(self, loss: keras.Loss, share: _Share, tracker: LossTracker) -> None:
+    def __init__(self, loss: keras.Loss, share: _Share) -> None:
         is_ctc = getattr(loss, "fn", None) is keras.losses.ctc  # which counts every frame
         self.loss = CTC(from_logits=True, reduction=loss.reduction) if is_ctc else loss
         self.name, self.share, self.readings = loss.name, share, _Readings()
-        self.fault = tracker.fault
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Tensor:
         loss, step = self.loss, current_step()
@@ -174,8 +195,16 @@ class _OverRealSteps:
             value = loss(y_true, y_pred, sample_weight)
             return self._tracked(Total(value, ops.ones_like(value)), is_summed=True)
         batch, shares = _batch(y_true, y_pred, sample_weight), step and step.shares.get(id(y_true))
-        if isinstance(loss, CTC):
-            values, rows, by_step = self._ctc(y_true, y_pred, sample_weight, shares), None, False
+        if isinstance(loss, RowLoss):
+            source = (
+                internals.Scoring(step.model, None, step.outputs[-1])
+                if step and step.outputs
+                else None
+            )
+            labels = lined_up(batch, BY_STEP).y_true if loss.has_step_targets else y_true
+            with _naming_rows(y_true):
+                values = loss.unreduced(labels, y_pred, sample_weight, source)
+            rows, by_step = None, False
         else:
             reading = self.readings.of(loss, batch)
             values, batch = figures.loss_values(loss, reading, lined_up(batch, reading))
@@ -196,20 +225,6 @@ class _OverRealSteps:
             if shares
             else value
         )
-
-    def _ctc(self, y_true: Any, y_pred: Any, sample_weight: Any, shares: Any) -> Tensor:
-        """A row with a fault is left out here. `Model` raises for it once the step is over."""
-        if (step := current_step()) is None or not internals.can_assign():
-            unreduced = copy.copy(self.loss)
-            unreduced.reduction = None
-            return unreduced(y_true, y_pred)
-        outputs = step.outputs[-1] if step.outputs else []
-        said = (gives_logits(step.model, i) for i, y in enumerate(outputs) if y is y_pred)
-        values, found = self.loss.row_losses(y_true, y_pred, sample_weight, next(said, None))
-        self.fault.note(
-            faults.first_fault(found, shares["index"] if shares else None), bool(shares)
-        )
-        return values
 
     def _tracked(self, result: Total, is_summed: bool) -> Tensor:
         """As in Keras, a sum is reported as the mean of the batches' sums, weighed by rows."""
@@ -248,11 +263,18 @@ class Metrics(internals.CompileMetrics):
         _restore_masks(y_pred)
         super().update_state(y_true, y_pred, sample_weight)
 
+    def suited(self, metric: keras.Metric, y_pred: Any) -> keras.Metric:
+        """Keras would take tags for scores."""
+        is_ids = y_pred is not None and keras.backend.is_int_dtype(y_pred.dtype)
+        is_for_scores = type(metric) in _ACCURACIES
+        return keras.metrics.Accuracy(metric.name) if is_ids and is_for_scores else metric
+
     def update(self, metric: keras.Metric, y_true: Any, y_pred: Any, sample_weight: Any) -> None:
         batch = _batch(y_true, y_pred, sample_weight)
-        if isinstance(metric, Masked):
-            batch = lined_up(batch, BY_STEP)
-            metric.update_state(batch.y_true, y_pred, batch.weights)
+        if isinstance(metric, SequenceMetric):
+            batch = lined_up(batch, BY_STEP) if metric.has_step_targets else batch
+            with _naming_rows(y_true):
+                metric.update_state(batch.y_true, y_pred, batch.weights)
             return
         if not batch.real.masks and len(batch.y_pred.shape) > 2 and figures.is_stock(metric):
             batch = _with_all_steps(batch)

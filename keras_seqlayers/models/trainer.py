@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops, tree
 
 from keras_seqlayers import faults, internals
-from keras_seqlayers.losses import CTC
+from keras_seqlayers.losses.row_loss import RowLoss
 from keras_seqlayers.models import scoring, targets
 from keras_seqlayers.models.accelerators import with_one_trace
 from keras_seqlayers.models.columns import Column
@@ -80,7 +80,7 @@ class Trainer(internals.Hooks, keras.Model):
         """Whether a compiled loss may find a row at fault, and so needs its place in the data."""
         losses = tree.flatten(self.loss) if self.compiled else []
         return any(
-            isinstance(x, CTC | keras.losses.CTC) or x in ("ctc", "CTC", keras.losses.ctc)
+            isinstance(x, RowLoss | keras.losses.CTC) or x in ("ctc", "CTC", keras.losses.ctc)
             for x in losses
         )
 

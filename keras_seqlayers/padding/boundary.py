@@ -12,7 +12,7 @@ from keras_seqlayers.padding.errors import warn_of_old_file
 from keras_seqlayers.padding.given_masks import Narrowing, axes_for_mask, batch_first
 from keras_seqlayers.padding.planner import Planner
 from keras_seqlayers.padding.plans import Plan
-from keras_seqlayers.padding.real_steps import RealSteps
+from keras_seqlayers.padding.real_steps import RealSteps, chain_behind, note_chain
 from keras_seqlayers.padding.run import Run, in_plan
 from keras_seqlayers.padding.steps import Fill, Site, Spec, Step, is_tensor, tensors_in
 from keras_seqlayers.padding.stock import stages
@@ -86,7 +86,7 @@ class Boundary:
         self.carries = [
             y is not None and carries_mask(layer, layout, y.dtype) for y, layout in pairs
         ]
-        results = [_leave(run, layer, *pair) for pair in pairs]
+        results = [note_chain(_leave(run, layer, y, x), chain_behind(y)) for y, x in pairs]
         self.finish(run, entry, given, outputs, results)
         return tree.pack_sequence_as(outputs, results)
 

@@ -5,11 +5,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 import keras
 from keras import ops
 
-from keras_seqlayers import export
+from keras_seqlayers import export, internals
 from keras_seqlayers.padding import masks
 from keras_seqlayers.types import Tensor
 
@@ -76,6 +77,26 @@ def note(tensor: Tensor, real: RealSteps) -> None:
 
 def noted(tensor: Tensor) -> RealSteps | None:
     return _noted.get(id(tensor))
+
+
+def logits_of(tensor: Tensor) -> Tensor | None:
+    """What a tensor is the softmax or the sigmoid of, if that is known."""
+    return internals.logits_of(tensor) if (real := noted(tensor)) is None else real.logits
+
+
+_chains: dict[int, Any] = {}
+
+
+def note_chain(output: Tensor, chain: Any) -> Tensor:
+    """Keeps the paths that a CRF's output was chosen from, for its loss. Returns `output`."""
+    if chain is not None:
+        _chains[id(output)] = chain
+        weakref.finalize(output, _chains.pop, id(output), None)
+    return output
+
+
+def chain_behind(output: Tensor) -> Any:
+    return _chains.get(id(output))
 
 
 def real_steps_of(tensor: Tensor) -> RealSteps | None:

@@ -12,7 +12,7 @@ import numpy as np
 from keras import ops
 
 from keras_seqlayers import export
-from keras_seqlayers.lstm.loop import scan_in_blocks, scan_states
+from keras_seqlayers.loops import scan_in_blocks, scan_states
 from keras_seqlayers.runtime import lookups
 from keras_seqlayers.runtime.dimensions import OPERATORS
 from keras_seqlayers.types import Tensor

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_seqlayers import internals
@@ -124,11 +125,7 @@ class Batch:
         if reading.has_step_targets and (axes := self.step_axes(y_true)):
             y_true = masks.fill(y_true, real.entries(axes, len(y_true.shape)))
         weights = None if self.weights is None else self._for_rows(self.weights)
-        if weights is not None and len(weights.shape) > 1:
-            raise ValueError(
-                "`sample_weight` must have one number for each row, since the steps have no values "
-                f"of their own here. Received: sample_weight.shape={tuple(weights.shape)}"
-            )
+        check_row_weights(weights, None)
         rows = ops.any(real.masks[real.axes[1]], axis=1)
         return Batch(y_true, y_pred, weights, RealSteps(rows=rows))
 
@@ -159,3 +156,12 @@ def as_tensor(value: Any, dtype: str | None = None) -> Tensor:
     tensor = ops.convert_to_tensor(value)
     is_done = dtype in (None, keras.backend.standardize_dtype(tensor.dtype))
     return tensor if is_done else ops.cast(tensor, dtype)
+
+
+def check_row_weights(weights: Any, rows: int | None) -> None:
+    given = tuple(weights.shape if hasattr(weights, "shape") else np.shape(weights))
+    if not any(masks.sizes_agree(given, shape) for shape in ((), (rows,), (rows, 1))):
+        raise ValueError(
+            "`sample_weight` must have one number for each row, since the steps have no values "
+            f"of their own here. Received: sample_weight.shape={given}"
+        )

@@ -63,6 +63,8 @@ OTHER_MAKERS = {
         -1, merge_repeated=False, data_format=f, **options
     ),
 }
+# These have one data format, and suites of their own.
+ELSEWHERE = {ksl.CRF, ksl.RepeatOverTime, ksl.Model, ksl.Sequential}
 
 
 def cell_in_a_loop(data_format):
@@ -101,7 +103,7 @@ def test_every_public_layer_is_in_this_suite():
     public = [getattr(ksl, name) for name in ksl.__all__]
     makers = MAKERS | OTHER_MAKERS
     classes = {c for c in public if isinstance(c, type) and issubclass(c, layers.Layer)}
-    assert set(makers) == classes - {ksl.Model, ksl.Sequential}  # which `tests/models` covers
+    assert set(makers) == classes - ELSEWHERE
     assert all(type(make("channels_last")) is cls for cls, make in makers.items())
 
 

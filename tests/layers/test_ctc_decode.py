@@ -1,3 +1,6 @@
+import itertools
+from collections import Counter
+
 import keras
 import numpy as np
 import pytest
@@ -102,3 +105,33 @@ def test_it_looks_back_for_a_lost_mask():
 def test_a_blank_that_is_no_class_is_named(blank):
     with pytest.raises(ValueError, match=f"`blank_index` must.*Received: blank_index={blank}"):
         ksl.CTCDecode(blank)(keras.Input((None, 3)))
+
+
+def most_probable(logits, blank):
+    """By adding up every alignment."""
+    probabilities, totals = np.exp(logits) / np.exp(logits).sum(1, keepdims=True), Counter()
+    for path in itertools.product(range(logits.shape[1]), repeat=len(logits)):
+        labels = tuple(label for label, _ in itertools.groupby(path) if label != blank)
+        totals[labels] += probabilities[np.arange(len(path)), list(path)].prod()
+    return list(totals.most_common(1)[0][0])
+
+
+@pytest.mark.parametrize(("blank", "activation"), [(0, "linear"), (-1, "softmax")])
+def test_a_wide_beam_finds_the_most_probable_labels(blank, activation, tmp_path):
+    scores, real = SCORES[:, :5], REAL[:, :5]
+    stack = [ksl.MaskZero(mask_value=np.nan), layers.Rescaling(0.7), layers.Activation(activation)]
+    model = ksl.Sequential([keras.Input((None, 3)), *stack, ksl.CTCDecode(blank, beam_width=64)])
+    found = reloaded(model, tmp_path).predict_on_batch(scores)
+    expected = [most_probable(0.7 * row, blank % 3) for row in real_rows(scores, real)]
+    assert [row[row >= 0].tolist() for row in found] == expected
+    assert found.tolist() != by_tensorflow(real_rows(scores, real), 5, blank)
+
+
+def test_a_beam_search_is_told_what_unclear_scores_are():
+    scores = np.array([[[0.6, 0.4], [0.6, 0.4]]], "float32")
+    model = ksl.Sequential([keras.Input((None, 2)), ksl.CTCDecode(beam_width=4)])
+    with pytest.raises(Exception, match="Row 0 has scores that may be probabilities"):
+        model.predict_on_batch(scores)
+    assert array(ksl.CTCDecode(beam_width=4, from_logits=False)(scores)).tolist() == [[1, -1]]
+    with pytest.raises(ValueError, match="`beam_width` must"):
+        ksl.CTCDecode(beam_width=2, merge_repeated=False)

@@ -12,7 +12,7 @@ from keras_seqlayers.padding.given_masks import Narrowing
 from keras_seqlayers.padding.opaque.guards import intercepted
 from keras_seqlayers.padding.opaque.inner_calls import Schedule, Scope, Watch
 from keras_seqlayers.padding.opaque.samples import Samples, Signature
-from keras_seqlayers.padding.real_steps import masks_from
+from keras_seqlayers.padding.real_steps import chain_behind, masks_from, note_chain
 from keras_seqlayers.padding.steps import Call, Site, Spec, substitute
 from keras_seqlayers.padding.stock import has_own_compute_mask, inner_padding_value
 from keras_seqlayers.padding.timelines import BATCH, Axis, Grid, Layout, Rows, Timeline
@@ -148,8 +148,11 @@ class Protection:
         )
         with masks_from(scope.mask_of):
             outputs = Call(run, site, values, call.training)(op=op, **given)
-        finished = zip(tree.flatten(outputs), self.gives, self.results, strict=True)
-        return tree.pack_sequence_as(outputs, [self._finish(scope, *each) for each in finished])
+        finished = [
+            note_chain(self._finish(scope, y, *rest), chain_behind(y))
+            for y, *rest in zip(tree.flatten(outputs), self.gives, self.results, strict=True)
+        ]
+        return tree.pack_sequence_as(outputs, finished)
 
     @staticmethod
     def variant(op: Any, intercept: Any, is_trial: bool) -> Any:

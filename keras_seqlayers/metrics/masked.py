@@ -1,26 +1,23 @@
-"""Metrics that count real steps only."""
+"""Any Keras metric, over real steps."""
 
-import weakref
 from typing import Any
 
 import keras
-from keras import ops, tree
+from keras import ops
 
 from keras_seqlayers import internals
+from keras_seqlayers.metrics.sequence_metric import SequenceMetric
 from keras_seqlayers.padding import masks, real_steps
 from keras_seqlayers.padding.formats import check_data_format, mask_axes, mask_format
 from keras_seqlayers.padding.real_steps import RealSteps
-from keras_seqlayers.padding.unwrapped import refuse_padding
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.scoring.batch import BY_STEP, Batch, as_tensor
 from keras_seqlayers.scoring.figures import update_metric
 from keras_seqlayers.types import Tensor
 
-__all__ = ["Masked"]
-
 
 @register
-class Masked(keras.Metric):
+class Masked(SequenceMetric):
     """A Keras metric over the steps that the mask on `y_pred` calls real.
 
     `metric` gets the steps as its rows, (steps, features), and a weight of zero for padding. So
@@ -45,14 +42,12 @@ class Masked(keras.Metric):
         super().__init__(name=name or metric.name)
         self.metric = metric
         self.data_format = check_data_format(data_format)
-        internals.copy_direction(metric, self)
+        internals.set_direction(self, internals.direction_of(metric))
 
     @internals.keeping_weights
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         y_pred = as_tensor(y_pred)
-        mask = _mask_on(y_pred)
-        refuse_padding(self.name, y_pred, mask)
-        real = self._real_steps(y_pred, mask)
+        real = self._real_steps(y_pred, self.mask_on(y_pred))
         batch = Batch(as_tensor(y_true), y_pred, as_tensor(sample_weight), real)
         update_metric(self.metric, BY_STEP, batch)
 
@@ -104,26 +99,3 @@ def _as_metric(given: Any) -> keras.Metric:
     if not callable(metric):
         raise ValueError(f"`metric` must be a Keras metric. Received: metric={given!r}")
     return keras.metrics.MeanMetricWrapper(metric, name=getattr(metric, "__name__", None))
-
-
-_recomputed: dict[int, Tensor | None] = {}
-
-
-def _mask_on(y_pred: Tensor) -> Tensor | None:
-    """On JAX, outputs lose their masks as they leave the gradient, so the model is called again.
-
-    The compiler keeps no more of that call than the masks need.
-    """
-    if (mask := real_steps.mask_of(y_pred)) is not None:
-        return mask
-    if (
-        real_steps.noted(y_pred) is None
-        and id(y_pred) not in _recomputed
-        and (step := internals.jax_training_step())
-    ):
-        again, _ = step.call_again()
-        for output, masked in zip(tree.flatten(step.outputs), tree.flatten(again), strict=True):
-            if output is not None:
-                _recomputed[id(output)] = masks.any_mask_of(masked)
-                weakref.finalize(output, _recomputed.pop, id(output), None)
-    return _recomputed.get(id(y_pred))

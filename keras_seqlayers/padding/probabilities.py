@@ -16,11 +16,12 @@ def gives_logits(model: Any, index: int) -> bool | None:
     """Of one of a model's flat outputs. None if its last layers do not tell."""
     graph = internals.graph_of(model)
     return (
-        None if graph is None or index >= len(graph.outputs) else _of_tensor(graph.outputs[index])
+        None if graph is None or index >= len(graph.outputs) else holds_logits(graph.outputs[index])
     )
 
 
-def _of_tensor(tensor: keras.KerasTensor) -> bool | None:
+def holds_logits(tensor: keras.KerasTensor) -> bool | None:
+    """The same for any symbolic tensor."""
     if (node := internals.node_of(tensor)) is None:
         return None
     index = next(i for i, output in enumerate(node.outputs) if output is tensor)
@@ -39,7 +40,7 @@ def _of_tensor(tensor: keras.KerasTensor) -> bool | None:
         name == "Activation" and activation is keras.activations.linear
     )
     if is_copy and node.args and isinstance(node.args[0], keras.KerasTensor):
-        return _of_tensor(node.args[0])
+        return holds_logits(node.args[0])
     if activation is not None and is_stock_activation(activation):
         return activation.__name__ not in ("softmax", "sparsemax")
     return _BY_CLASS.get(name or "")

@@ -1,5 +1,6 @@
 """Times the CRF beside pytorch-crf, on the backend that KERAS_BACKEND names. `run.py` calls it."""
 
+import itertools
 import json
 import statistics
 import sys
@@ -13,13 +14,13 @@ from jobs import BATCH_SIZE, Job, sorted_batches
 
 import keras_seqlayers as ksl
 
-ROWS, FEATURES, ROUNDS = 2000, 64, 5
+STEPS, FEATURES, ROUNDS = 60_000, 64, 5
 
 
-def draw_job(seed, tags):
+def draw_job(seed, tags, median):
     """Sentences of features, from which one dense layer makes the scores."""
     rng = np.random.default_rng(seed)
-    lengths = np.clip(rng.lognormal(np.log(rng.integers(12, 40)), 0.6, ROWS), 1, 200).astype(int)
+    lengths = np.ceil(rng.lognormal(np.log(median), 0.6, STEPS // median)).astype(int)
     x = [rng.standard_normal((n, FEATURES), "float32") for n in lengths]
     return Job("crf", FEATURES, 0, 0, 0, tags, x, [rng.integers(0, tags, n) for n in lengths])
 
@@ -56,8 +57,8 @@ def pytorch_crf(job):
 
 
 if __name__ == "__main__":
-    for tags in 9, 73:
-        job = draw_job(int(sys.argv[1]), tags)
+    for tags, median in itertools.product([9, 73], [20, 100]):
+        job = draw_job(int(sys.argv[1]), tags, median)
         contenders = {"ours": ours(job), "pytorch-crf": pytorch_crf(job)}
         for mode in "training", "decoding":
             turns = [
@@ -65,5 +66,8 @@ if __name__ == "__main__":
             ]
             times = [1000 * statistics.median(each) for each in zip(*turns[1:], strict=True)]
             print(
-                json.dumps({"Tags": tags, "Mode": mode} | dict(zip(contenders, times, strict=True)))
+                json.dumps(
+                    {"Tags": tags, "Median length": median, "Mode": mode}
+                    | dict(zip(contenders, times, strict=True))
+                )
             )

@@ -1,19 +1,17 @@
 """A linear-chain conditional random field over real steps, in `keras.ops`."""
 
-import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from keras import ops
 
 from keras_seqlayers import export, faults
 from keras_seqlayers.loops import scan_states
-from keras_seqlayers.packing import Packing
+from keras_seqlayers.packing import Packing, take_steps
 from keras_seqlayers.padding import masks
 from keras_seqlayers.types import Tensor
 
 IMPOSSIBLE = -1e30  # finite, so that it can be subtracted from itself
-_SMALLEST_SUM = 1e-25  # beside which the terms that underflow in float32 do not count
+_SMALLEST_SUM = 1e-28  # beside which the terms that underflow in float32 do not count
 
 
 class Chain:
@@ -44,7 +42,7 @@ class Chain:
 
     def _packed(self, sequence: Tensor, mask: Tensor) -> Tensor:
         packing = self._packing if mask is self.mask else _packing_of(_not_empty(mask))
-        sequence = _not_empty(masks.fill(sequence, mask[..., None]))
+        sequence = _not_empty(masks.fill(sequence, ops.expand_dims(mask, -1)))
         return packing.to_front(ops.swapaxes(sequence, 0, 1))
 
     def _unpacked(self, sequence: Tensor) -> Tensor:
@@ -52,11 +50,11 @@ class Chain:
 
     def best_tags(self) -> Tensor:
         """(batch, time), by the Viterbi algorithm. Of equally good tags, the first wins."""
-        scores, transitions = ops.stop_gradient(self.scores), ops.stop_gradient(self.transitions)
+        scores, transitions = map(ops.stop_gradient, (_relative(self.scores), self.transitions))
         count = scores.shape[-1]
 
         def advance(arriving: Tensor, step: Tensor) -> Tensor:
-            return ops.max(_relative(arriving + step)[..., None] + transitions, axis=-2)
+            return ops.max(ops.expand_dims(arriving + step, -1) + transitions, axis=-2)
 
         start = ops.zeros(ops.shape(scores)[1:], scores.dtype)
         best = scan_states(advance, start, scores)[:-1] + scores
@@ -70,11 +68,12 @@ class Chain:
 
         past_the_end = ops.zeros_like(self._packing.lengths) + count
         tags = scan_states(retreat, past_the_end, best, reverse=True)[:-1]
-        return self._unpacked(tags[..., None])[..., 0]
+        return ops.squeeze(self._unpacked(ops.expand_dims(tags, -1)), -1)
 
     def marginals(self) -> Tensor:
         """(batch, time, tags): the probability of each tag at each step."""
-        return self._unpacked(_messages(self.scores, self.real, self.transitions).marginals)
+        paths = _both_ways(self.scores, self.real), self.transitions
+        return self._unpacked(_Messages.of(_by_terms(*paths), self.scores, self.real).marginals)
 
     def log_likelihood(self, tags: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """For each row: the log-probability of its tags, and its fault, which makes that zero.
@@ -110,109 +109,128 @@ def _not_empty(batch: Tensor) -> Tensor:
 
 
 def _packing_of(mask: Tensor) -> Packing:
-    return Packing(ops.transpose(mask)[..., None])
+    return Packing(ops.expand_dims(ops.transpose(mask), -1))
+
+
+def _relative(scores: Tensor) -> Tensor:
+    """With the best tag at zero, so that a long sequence neither overflows nor loses digits."""
+    return scores - ops.max(scores, axis=-1, keepdims=True)
+
+
+def _mirrored(sequence: Tensor, real: Tensor) -> Tensor:
+    """With each row's real steps in reverse order, and still first."""
+    steps = ops.cumsum(ops.cast(real, "int32"), axis=0)[..., 0]
+    return take_steps(sequence, ops.transpose(steps[-1] - steps), 1, 0)
+
+
+def _both_ways(scores: Tensor, real: Tensor) -> Tensor:
+    """(time, batch, 2, tags), so that one loop runs the forward and the backward algorithm."""
+    return ops.stack([scores, _mirrored(scores, real)], axis=2)
+
+
+def _by_terms(scores: Tensor, transitions: Tensor) -> Tensor:
+    """For `_both_ways`: the logarithm of the sum over all paths that arrive at each tag.
+
+    The paths are scaled to a sum of one before each move.
+    """
+    moves = ops.stack([transitions, ops.transpose(transitions)])
+
+    def advance(arriving: Tensor, step: Tensor) -> Tensor:
+        return ops.logsumexp(ops.expand_dims(ops.log_softmax(arriving + step), -1) + moves, axis=-2)
+
+    return scan_states(advance, ops.zeros(ops.shape(scores)[1:], scores.dtype), scores)[:-1]
+
+
+def _by_products(scores: Tensor, transitions: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    """The same by one product of matrices a step, and whether underflow has left it exact."""
+    steps, batch, _, count = ops.shape(scores)
+    largest = ops.max(transitions)
+    moves = ops.exp(transitions - largest)
+    # For each direction, the columns of its moves and then those of its sum.
+    ones, zeros = ops.ones_like(moves), ops.zeros_like(moves)
+    halves = [moves, zeros, ones, zeros], [zeros, ops.transpose(moves), zeros, ones]
+    matrix = ops.concatenate([ops.concatenate(half, axis=1) for half in halves])
+
+    def advance(arriving: Tensor, step: Tensor) -> Tensor:
+        sums = (arriving * step) @ matrix
+        return sums[:, : 2 * count] / sums[:, 2 * count :]
+
+    factors = ops.exp(_relative(scores))
+    start = ops.ones((batch, 2 * count), scores.dtype)
+    found = scan_states(advance, start, ops.reshape(factors, (steps, batch, 2 * count)))
+    found, real = ops.reshape(found[:-1], ops.shape(scores)), ops.expand_dims(real, -1)
+    unscaled = found[1:] * ops.sum(found * factors, axis=-1, keepdims=True)[:-1]
+    is_exact = ops.all(ops.where(real[1:], unscaled, 1) > _SMALLEST_SUM)
+    is_later = ops.cast(ops.arange(steps) > 0, scores.dtype)[:, None, None, None]
+    return ops.log(ops.where(real, found, 1)) + is_later * largest, is_exact
 
 
 class _Messages(NamedTuple):
-    """For each step and tag, the logarithm of a sum over paths, less a number for the step.
+    """For each step and tag, the logarithm of a scaled sum over paths.
 
     Attributes:
         arriving: Over all paths from the start up to this tag, without its own score.
         through: The same with that score.
         leaving: Over all paths from this tag to the end.
-        is_quick: Whether products of matrices were exact enough to find them.
     """
 
     arriving: Tensor
     through: Tensor
     leaving: Tensor
-    is_quick: Tensor
+
+    @classmethod
+    def of(cls, both_ways: Tensor, scores: Tensor, real: Tensor) -> "_Messages":
+        arriving, leaving = ops.unstack(both_ways, 2, axis=2)
+        return cls(arriving, arriving + scores, _mirrored(leaving, real))
 
     @property
     def marginals(self) -> Tensor:
         return ops.softmax(self.through + self.leaving)
 
 
-def _messages(scores: Tensor, real: Tensor, transitions: Tensor) -> _Messages:
-    """The forward and the backward algorithm, side by side in one loop.
-
-    A step's sum over tags is a product of matrices, unless some sum comes out so small that
-    underflow may have changed it. All sums are then taken again, term by term.
-    """
-    scores_both_ways = ops.stack([scores, ops.flip(scores, 0)], axis=1)
-    is_real = ops.cast(real, "int32")
-    is_real = ops.stack([is_real, ops.flip(is_real, 0)], axis=1) > 0
-    moves = ops.stack([transitions, ops.transpose(transitions)])
-    largest = ops.max(moves, axis=1, keepdims=True)
-    factors = ops.exp(moves - largest)
-
-    def by_products(paths: Tensor) -> Tensor:
-        return ops.log(ops.matmul(ops.exp(paths), factors) + _SMALLEST_SUM * 1e-8) + largest
-
-    def by_terms(paths: Tensor) -> Tensor:
-        return ops.logsumexp(paths[..., None] + moves[:, None], axis=-2)
-
-    def run(move_on: Callable[[Tensor], Tensor]) -> Tensor:
-        def advance(arriving: Tensor, step: tuple[Tensor, Tensor]) -> Tensor:
-            return ops.where(step[1], move_on(_relative(arriving + step[0])), arriving)
-
-        start = ops.zeros(ops.shape(scores_both_ways)[1:], scores.dtype)
-        return scan_states(advance, start, (scores_both_ways, is_real))[:-1]
-
-    if export.is_under_way():  # where a choice between two loops does not convert
-        found, is_quick = run(by_terms), False
-    else:
-        quick = run(by_products)
-        is_quick = ops.all(quick - largest > math.log(_SMALLEST_SUM))
-        found = ops.cond(is_quick, lambda: quick, lambda: run(by_terms))
-    return _Messages(found[:, 0], found[:, 0] + scores, ops.flip(found[:, 1], 0), is_quick)
-
-
-def _relative(paths: Tensor) -> Tensor:
-    """With the best tag at zero, so that a long sequence neither overflows nor loses digits."""
-    return paths - ops.max(paths, axis=-1, keepdims=True)
-
-
 def _log_partition(scores: Tensor, real: Tensor, transitions: Tensor) -> Tensor:
     """For each row, the logarithm of the sum over all its paths. Its gradient needs no loop."""
 
+    def find(scores: Tensor, counts: Tensor, transitions: Tensor) -> tuple[_Messages, Tensor]:
+        paths = _both_ways(scores, counts), transitions
+        quick, is_exact = _by_products(*paths, counts > 0)
+        found = ops.cond(is_exact, lambda: quick, lambda: _by_terms(*paths))
+        return _Messages.of(found, scores, counts), is_exact
+
     @ops.custom_gradient
-    def total(scores: Tensor, counts: Tensor, transitions: Tensor) -> tuple[Tensor, Any]:
-        found = _messages(scores, counts > 0, transitions)
-        is_last = counts > ops.pad(counts, [(0, 1), (0, 0), (0, 0)])[1:]
-        taken_out = ops.where(
-            is_last[..., 0], ops.logsumexp(found.through, -1), ops.max(found.through, -1)
-        )
+    def total(*arguments: Tensor) -> tuple[Tensor, Any]:
+        found, (_, counts, transitions) = find(*arguments), arguments
 
         def gradient(*received: Tensor, upstream: Tensor = None) -> tuple[Tensor, ...]:
-            messages, moves = found, transitions
+            (messages, is_exact), moves = found, transitions
             if upstream is None:
                 (upstream,) = received
             elif export.is_recorded_by_torch():  # for a gradient of this gradient
-                messages, moves = _messages(received[0], counts > 0, received[2]), received[2]
+                (messages, is_exact), moves = find(*received), received[2]
             shares = messages.marginals * counts * upstream[:, None]
-            return shares, None, _expected_moves(messages, shares, moves)
+            return shares, None, _expected_moves(messages, shares, moves, is_exact)
 
-        return ops.sum(taken_out * counts[..., 0], axis=0), gradient
+        return ops.sum(ops.logsumexp(found[0].through, -1) * counts[..., 0], axis=0), gradient
 
     return total(scores, ops.cast(real, scores.dtype), transitions)
 
 
-def _expected_moves(messages: _Messages, shares: Tensor, transitions: Tensor) -> Tensor:
+def _expected_moves(
+    messages: _Messages, shares: Tensor, transitions: Tensor, may_multiply: Tensor
+) -> Tensor:
     """(from, to): each tag's share, split among the tags that may have come before it."""
-    count = transitions.shape[0]
     before, arriving, shares = (
-        ops.reshape(part, (-1, count))
-        for part in (_relative(messages.through[:-1]), messages.arriving[1:], shares[1:])
+        ops.reshape(part, (-1, transitions.shape[0]))
+        for part in (messages.through[:-1], messages.arriving[1:], shares[1:])
     )
 
     def by_products() -> Tensor:
-        largest = ops.max(transitions, axis=0)
-        sums = ops.matmul(ops.transpose(ops.exp(before)), shares * ops.exp(largest - arriving))
+        largest = ops.max(transitions)
+        sums = ops.transpose(ops.softmax(before)) @ (shares * ops.exp(largest - arriving))
         return sums * ops.exp(transitions - largest)
 
     def by_terms() -> Tensor:
         parts = ops.softmax(before[..., None] + transitions, axis=1)
         return ops.sum(parts * shares[:, None], axis=0)
 
-    return ops.cond(messages.is_quick, by_products, by_terms)
+    return ops.cond(may_multiply, by_products, by_terms)

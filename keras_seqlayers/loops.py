@@ -29,13 +29,16 @@ def scan_states(
     if present[0].shape[0] == 0:
         return ends
 
-    def body(state: Any, values: list[Any]) -> tuple[Any, Any]:
-        remaining = iter(values)
-        step = tree.map_structure(lambda s: None if s is None else next(remaining), sequences)
-        state = advance(state, step)
+    is_nested = tree.is_nested(sequences)  # on Torch, walking a nest takes as long as a step
+
+    def body(state: Any, values: Any) -> tuple[Any, Any]:
+        if is_nested:
+            remaining = iter(values)
+            values = tree.map_structure(lambda s: None if s is None else next(remaining), sequences)
+        state = advance(state, values)
         return state, state
 
-    _, states = ops.scan(body, initial, present, reverse=reverse)
+    _, states = ops.scan(body, initial, present if is_nested else sequences, reverse=reverse)
     parts = (states, ends) if reverse else (ends, states)
     return tree.map_structure(lambda *pair: ops.concatenate(pair), *parts)
 

@@ -66,7 +66,7 @@ def test_passes_do_not_import_one_another(folder, runner):
 
 def test_only_the_importer_and_the_accelerators_import_a_backend():
     others = ["export", "lstm", "convert.verify.precision"]
-    allowed = {"tensorflow": ["convert", "lstm", "export"], "jax": others}
+    allowed = {"tensorflow": ["convert", "lstm", "loops", "export"], "jax": others}
     for backend in "tensorflow", "jax":
         allowed[backend] = [*allowed[backend], "models.accelerators"]
     allowed["torch"] = [*others, "padding.on_torch"]

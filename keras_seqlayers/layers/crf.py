@@ -79,7 +79,7 @@ class CRF(SequenceLayer):
         chain = self._chain(sequences, mask)
         if self.return_marginals:
             blank = blank_value(Layout((), is_softmax=True), self.dtype)
-            output = masks.fill(chain.marginals(), chain.mask[..., None], blank)
+            output = masks.fill(chain.marginals(), ops.expand_dims(chain.mask, -1), blank)
         else:
             output = masks.fill(chain.best_tags(), chain.mask)
         return real_steps.note_chain(output, chain)

@@ -26,10 +26,10 @@ LAYERS = {
 }
 
 
-def imported(name):
+def imported(name, outputs=None):
     arrays = dict(np.load(FOLDER / f"{name}.npz"))
     graph = v1.GraphDef.FromString(gzip.decompress((FOLDER / f"{name}.pb.gz").read_bytes()))
-    outputs = arrays["outputs"].tolist()
+    outputs = outputs or arrays["outputs"].tolist()
     return ksl.import_tf_graph(graph, inputs=["x", "lengths"], outputs=outputs), arrays
 
 
@@ -50,3 +50,17 @@ def test_model_reads_well_and_predicts_as_tensorflow_does(name):
 def test_the_filter_that_cuts_windows_does_not_train():
     model, _ = imported("speech")
     assert [tuple(weight.shape) for weight in model.non_trainable_weights] == [(3, 4, 12)]
+
+
+def test_our_crf_gives_the_tags_of_the_file_and_trains_on():
+    scores, arrays = imported("tagger", ["dense/BiasAdd"])
+    crf = ksl.CRF()
+    model = ksl.Model(scores.inputs, crf(scores.outputs[0]))
+    crf.transitions.assign(scores.constants["transitions"])
+    for batch in range(3):
+        x, tags = [arrays[f"x/{batch}"], arrays[f"lengths/{batch}"]], arrays[f"output_0/{batch}"]
+        real = np.arange(tags.shape[1]) < x[1][:, None]
+        assert model.predict(x, verbose=0)[real].tolist() == tags[real].tolist()
+    model.compile("sgd", ksl.losses.CRF())
+    first, second = model.fit(x, tags, epochs=2, verbose=0).history["loss"]
+    assert second < first

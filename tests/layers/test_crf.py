@@ -73,6 +73,14 @@ def test_it_equals_the_enumeration_of_all_paths(scheme, scale):
     close(crf.log_likelihood(masked(scores, MASK), gold), likelihoods, 1e-4)
 
 
+@pytest.mark.skipif(keras.backend.backend() == "jax", reason="it traces both branches")
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_ordinary_scores_need_no_second_pass(scheme, monkeypatch):
+    monkeypatch.setattr("keras_seqlayers.crf._by_terms", None)
+    crf, scores = built(5, tags=SCHEMES[scheme][0]), 5 * normal(5, 4, 5)
+    assert np.isfinite(array(crf.log_likelihood(scores, crf(scores, mask=MASK), MASK))).all()
+
+
 def peer_of(crf):
     peer = torchcrf.CRF(crf.start.shape[0], batch_first=True).double()
     weights = peer.transitions, peer.start_transitions, peer.end_transitions

@@ -53,11 +53,14 @@ class Chain:
         scores, transitions = map(ops.stop_gradient, (_relative(self.scores), self.transitions))
         count = scores.shape[-1]
 
+        # With the rows on the last axis, the maximum is one over whole vectors.
+        scores, moves = ops.swapaxes(scores, 1, 2), ops.expand_dims(transitions, -1)
+
         def advance(arriving: Tensor, step: Tensor) -> Tensor:
-            return ops.max(ops.expand_dims(arriving + step, -1) + transitions, axis=-2)
+            return ops.max(ops.expand_dims(arriving + step, 1) + moves, axis=0)
 
         start = ops.zeros(ops.shape(scores)[1:], scores.dtype)
-        best = scan_states(advance, start, scores)[:-1] + scores
+        best = ops.swapaxes(scan_states(advance, start, scores)[:-1] + scores, 1, 2)
         # One more tag stands for padding. It is the only one there, and a move to it is free.
         into = ops.pad(ops.transpose(transitions), [(0, 1), (0, 1)])
         is_open = ops.equal(self.real, ops.arange(count + 1) < count)

@@ -60,7 +60,7 @@ def label_faults_to(sink: Callable[..., None] | None) -> Iterator[None]:
 def first_kind(wrong: Mapping[Label, Tensor]) -> Tensor:
     """For each row, the first of these faults that it has, as a number from one. Or else zero."""
     found: Tensor = 0
-    for kind, is_wrong in reversed(wrong.items()):
+    for kind, is_wrong in reversed(list(wrong.items())):
         found = ops.where(is_wrong, list(Label).index(kind) + 1, found)
     return ops.cast(found, "int32")
 

@@ -16,9 +16,8 @@ from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step
 from keras_seqlayers.padding.timelines import Layout
 from keras_seqlayers.padding.unwrapped import refuse_padding
 from keras_seqlayers.saved_format import register
-from keras_seqlayers.scoring.batch import as_tensor
 from keras_seqlayers.tagging import Scheme
-from keras_seqlayers.types import Shape, Tensor
+from keras_seqlayers.types import Shape, Tensor, as_tensor
 
 
 @register

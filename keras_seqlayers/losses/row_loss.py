@@ -7,9 +7,9 @@ from keras import ops
 
 from keras_seqlayers import faults, internals
 from keras_seqlayers.padding import masks
-from keras_seqlayers.scoring.batch import as_tensor, check_row_weights
+from keras_seqlayers.scoring.batch import check_row_weights
 from keras_seqlayers.scoring.figures import reduced
-from keras_seqlayers.types import Tensor
+from keras_seqlayers.types import Tensor, as_tensor
 
 # The model that is being scored and its outputs, if the caller knows them.
 Source: TypeAlias = internals.Scoring | None

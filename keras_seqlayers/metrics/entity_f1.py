@@ -12,9 +12,8 @@ from keras_seqlayers.metrics.sequence_metric import Ratio
 from keras_seqlayers.packing import ids_to_front
 from keras_seqlayers.padding import masks
 from keras_seqlayers.saved_format import register
-from keras_seqlayers.scoring.batch import as_tensor
 from keras_seqlayers.tagging import Scheme
-from keras_seqlayers.types import Tensor
+from keras_seqlayers.types import Tensor, as_tensor
 
 
 class _Entities(NamedTuple):

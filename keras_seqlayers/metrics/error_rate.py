@@ -9,8 +9,7 @@ from keras_seqlayers.metrics.sequence_metric import Ratio
 from keras_seqlayers.packing import ids_to_front
 from keras_seqlayers.padding import masks, real_steps
 from keras_seqlayers.saved_format import register
-from keras_seqlayers.scoring.batch import as_tensor
-from keras_seqlayers.types import Tensor
+from keras_seqlayers.types import Tensor, as_tensor
 
 _FAR = 2**30  # more than any distance
 
@@ -51,11 +50,11 @@ class ErrorRate(Ratio):
         listed = getattr(real_steps.noted(y_true), "mask", None)
         found = ops.zeros(ops.shape(y_true)[:1], "int32")
         if len(shape) != 2:
-            classes = ctc.check_scores("y_pred", shape, "channels_last", blank)[2]
+            ctc.check_scores("y_pred", shape, "channels_last", blank)
             masks.check_mask(mask, shape, "channels_last")
             y_pred = ctc.greedy_decode(*ctc.batch_first(y_pred, mask, "channels_last"), blank)
-            found = faults.first_kind(ctc.label_faults(y_true, classes, blank, listed))
-            blank, mask = blank % classes, None
+            found = faults.first_kind(ctc.label_faults(y_true, shape[2], blank, listed))
+            blank, mask = blank % shape[2], None
 
         def labels(ids: Tensor, real: Tensor | None) -> Tensor:
             ids = ops.cast(ids, "int32")

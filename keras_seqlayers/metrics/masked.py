@@ -11,9 +11,9 @@ from keras_seqlayers.padding import masks, real_steps
 from keras_seqlayers.padding.formats import check_data_format, mask_axes, mask_format
 from keras_seqlayers.padding.real_steps import RealSteps
 from keras_seqlayers.saved_format import register
-from keras_seqlayers.scoring.batch import BY_STEP, Batch, as_tensor
+from keras_seqlayers.scoring.batch import BY_STEP, Batch
 from keras_seqlayers.scoring.figures import update_metric
-from keras_seqlayers.types import Tensor
+from keras_seqlayers.types import Tensor, as_tensor
 
 
 @register

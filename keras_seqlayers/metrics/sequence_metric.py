@@ -9,8 +9,8 @@ from keras import ops, tree
 from keras_seqlayers import faults, internals
 from keras_seqlayers.padding import masks, real_steps
 from keras_seqlayers.padding.unwrapped import refuse_padding
-from keras_seqlayers.scoring.batch import as_tensor, check_row_weights
-from keras_seqlayers.types import Tensor
+from keras_seqlayers.scoring.batch import check_row_weights
+from keras_seqlayers.types import Tensor, as_tensor
 
 
 class SequenceMetric(keras.Metric):

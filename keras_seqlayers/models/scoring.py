@@ -16,9 +16,9 @@ from keras_seqlayers.models.targets import lined_up, real_in_output
 from keras_seqlayers.padding import masks, real_steps
 from keras_seqlayers.padding.real_steps import RealSteps
 from keras_seqlayers.scoring import figures, readings
-from keras_seqlayers.scoring.batch import BY_STEP, Batch, Reading, as_tensor
+from keras_seqlayers.scoring.batch import BY_STEP, Batch, Reading
 from keras_seqlayers.scoring.figures import Total
-from keras_seqlayers.types import Tensor
+from keras_seqlayers.types import Tensor, as_tensor
 
 _ACCURACIES = (
     keras.metrics.BinaryAccuracy,

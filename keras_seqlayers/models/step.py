@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from keras_seqlayers.padding import masks, real_steps
 from keras_seqlayers.padding.real_steps import RealSteps
-from keras_seqlayers.scoring.batch import as_tensor
-from keras_seqlayers.types import Tensor
+from keras_seqlayers.types import Tensor, as_tensor
 
 
 class Padded(NamedTuple):

@@ -14,7 +14,7 @@ from keras_seqlayers.padding.opaque.sandbox import Outcome, Sandbox, in_isolatio
 from keras_seqlayers.padding.rules import stepwise, stock
 from keras_seqlayers.padding.steps import LAYER_RULES, OP_RULES
 from keras_seqlayers.padding.stock import has_own_rule, is_stock_activation, stock_class
-from keras_seqlayers.scoring.batch import as_tensor
+from keras_seqlayers.types import as_tensor
 
 # These fit together with other layers only at some lengths, such as even ones.
 _REGROUPING = ("Reshape", "UpSampling", "Transpose")

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 from keras import ops
 
@@ -147,15 +146,6 @@ class Batch:
         if weights is not None and len(weights.shape):
             weights = masks.fill(weights, masks.place(real, [0], len(weights.shape)))
         return replace(self, y_true=y_true, y_pred=y_pred, weights=weights)
-
-
-def as_tensor(value: Any, dtype: str | None = None) -> Tensor:
-    """A tensor of the backend, or None."""
-    if value is None or (ops.is_tensor(value) and dtype is None):
-        return value
-    tensor = ops.convert_to_tensor(value)
-    is_done = dtype in (None, keras.backend.standardize_dtype(tensor.dtype))
-    return tensor if is_done else ops.cast(tensor, dtype)
 
 
 def check_row_weights(weights: Any, rows: int | None) -> None:

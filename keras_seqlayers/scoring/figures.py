@@ -8,8 +8,8 @@ from keras import ops
 
 from keras_seqlayers.padding import masks, real_steps
 from keras_seqlayers.padding.real_steps import RealSteps
-from keras_seqlayers.scoring.batch import Batch, Reading, as_tensor
-from keras_seqlayers.types import Tensor
+from keras_seqlayers.scoring.batch import Batch, Reading
+from keras_seqlayers.types import Tensor, as_tensor
 
 
 class Total(NamedTuple):

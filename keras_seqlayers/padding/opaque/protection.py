@@ -149,8 +149,10 @@ class Protection:
         with masks_from(scope.mask_of):
             outputs = Call(run, site, values, call.training)(op=op, **given)
         finished = [
-            note_chain(self._finish(scope, y, *rest), chain_behind(y))
-            for y, *rest in zip(tree.flatten(outputs), self.gives, self.results, strict=True)
+            note_chain(self._finish(scope, y, layout, sizes), chain_behind(y))
+            for y, layout, sizes in zip(
+                tree.flatten(outputs), self.gives, self.results, strict=True
+            )
         ]
         return tree.pack_sequence_as(outputs, finished)
 

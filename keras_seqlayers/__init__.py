@@ -1,6 +1,6 @@
 """Padding-safe sequence layers for Keras 3, and an importer for TensorFlow BlockLSTM graphs."""
 
-from keras_seqlayers import losses, metrics
+from keras_seqlayers import activations, losses, metrics
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.importer import import_tf_graph
 from keras_seqlayers.convert.verify.check import verify_import
@@ -37,6 +37,7 @@ __all__ = [
     "RepeatOverTime",
     "Sequential",
     "TimeDistributedFF",
+    "activations",
     "check_padding",
     "exporting",
     "from_keras",

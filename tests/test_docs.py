@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 ONLY_ON = re.compile(r"# KERAS_BACKEND=(\w+)")
 PUBLIC = {name: getattr(ksl, name) for name in ksl.__all__}
-for module in "losses", "metrics":
+for module in "activations", "losses", "metrics":
     PUBLIC |= {f"{module}.{n}": getattr(PUBLIC[module], n) for n in PUBLIC[module].__all__}
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 
 class GraphImportError(ValueError):
-    """A model cannot be read, or cannot be imported so that it equals TensorFlow."""
+    """A model cannot be read, or cannot be imported so that it equals its source."""
 
 
 class RefusedError(GraphImportError):

@@ -21,12 +21,10 @@ from keras_seqlayers.convert.graph.nodes import Graph, Ref
 from keras_seqlayers.convert.lowering.interpreter import STRUCTURAL_OPS, lower
 from keras_seqlayers.convert.lowering.ops import OPS
 from keras_seqlayers.convert.prepare.load import load_prepared
-from keras_seqlayers.convert.report import Change, ImportReport, LSTMReport, TensorReport
+from keras_seqlayers.convert.report import Change, ImportReport, TensorReport, lstms_in
 from keras_seqlayers.convert.sizing.choice import settle_sizes
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.values import Value, give_name, walk
-from keras_seqlayers.layers.bidirectional import Bidirectional
-from keras_seqlayers.layers.block_lstm import BlockLSTM
 from keras_seqlayers.models.model import Model
 
 
@@ -131,12 +129,12 @@ def convert_graph(
     report = ImportReport(
         ends[: len(inputs)],
         ends[len(inputs) :],
-        tuple(_lstms(model)),
+        lstms_in(model),
         rows_first,
         independent,
         changes,
         dict(constants or {}),
-        sized.sizing,
+        sizing=sized.sizing,
     )
     model.import_report = report
     return model, report
@@ -177,14 +175,3 @@ def _describe(
         TensorReport(graph.label(ref), sizes.known(value.shape), value.dtype, axes)
         for ref, value, axes in zip(refs, values, moves, strict=True)
     )
-
-
-def _lstms(layer: keras.Layer) -> Iterator[LSTMReport]:
-    if isinstance(layer, BlockLSTM):
-        options = (layer.units, layer.forget_bias, layer.cell_clip, layer.use_peephole)
-        yield LSTMReport(layer.name, *options, layer.go_backwards)
-    directions = (
-        [layer.forward_layer, layer.backward_layer] if isinstance(layer, Bidirectional) else []
-    )
-    for inner in layer.layers if isinstance(layer, keras.Model) else directions:
-        yield from _lstms(inner)

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 
+import keras
 import numpy as np
 
+from keras_seqlayers import internals
 from keras_seqlayers.convert.free_sizes import Sizing
+from keras_seqlayers.layers.block_lstm import BlockLSTM
 
 _NODES_SHOWN = 4
 _CHARACTERS_SHOWN = 200
@@ -51,6 +54,19 @@ class LSTMReport:
         return f"{self.name}  {', '.join(options)}"
 
 
+def lstms_in(model: keras.Model) -> tuple[LSTMReport, ...]:
+    return tuple(
+        LSTMReport(x.name, x.units, x.forget_bias, x.cell_clip, x.use_peephole, x.go_backwards)
+        for x in _in_order(model)
+        if isinstance(x, BlockLSTM)
+    )
+
+
+def _in_order(layer: keras.Layer) -> list[keras.Layer]:
+    parts = layer.layers if isinstance(layer, keras.Model) else internals.sublayers(layer, False)
+    return list(dict.fromkeys([layer, *(each for part in parts for each in _in_order(part))]))
+
+
 @dataclass(frozen=True)
 class Change:
     """One way in which the model departs from the file, or a choice that the importer made."""
@@ -75,6 +91,8 @@ class ImportReport:
     rows_independent: bool  # and a batch may be cut anywhere without changing a row's result
     changes: tuple[Change, ...] = ()
     constants: dict[str, np.ndarray] = field(default_factory=dict, compare=False)
+    format: str = "TensorFlow"
+    notes: tuple[str, ...] = ()
     sizing: Sizing = field(default_factory=Sizing, repr=False, compare=False)  # for the check
 
     def __str__(self) -> str:
@@ -97,4 +115,4 @@ class ImportReport:
             lines.append(
                 "A row's result may depend on its batch, so `predict` runs its arrays as one batch."
             )
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.notes])

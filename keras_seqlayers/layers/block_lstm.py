@@ -49,6 +49,8 @@ class BlockLSTM(LSTMBase, SequenceLayer):
 
     Args:
         units: Size of the state and of the output.
+        activation: Takes the place of tanh above.
+        recurrent_activation: Takes the place of the sigmoid.
         forget_bias: Added to the forget gate at every step. It is not part of `bias`.
         cell_clip: Limits the cell state to this size. None, 0 or below is off.
         use_peephole: Whether the gates see the cell state, through a (3, units) weight.
@@ -94,6 +96,8 @@ class BlockLSTM(LSTMBase, SequenceLayer):
         self,
         units: int,
         *,
+        activation: Any = "tanh",
+        recurrent_activation: Any = "sigmoid",
         forget_bias: float = 1.0,
         cell_clip: float | None = None,
         use_peephole: bool = False,
@@ -110,6 +114,8 @@ class BlockLSTM(LSTMBase, SequenceLayer):
     ) -> None:
         super().__init__(
             units,
+            activation=activation,
+            recurrent_activation=recurrent_activation,
             forget_bias=forget_bias,
             cell_clip=cell_clip,
             use_peephole=use_peephole,
@@ -129,7 +135,8 @@ class BlockLSTM(LSTMBase, SequenceLayer):
         self.go_backwards = bool(go_backwards)
         self.stateful = bool(stateful)
         self.data_format = check_data_format(data_format)
-        is_plain = not (self.use_peephole or self._clip or self.recurrent_dropout or return_gates)
+        has_extras = self.use_peephole or self.recurrent_dropout or return_gates
+        is_plain = self._form == lstm.Form() and not has_extras
         self.supports_jit = not (is_plain and lstm.rules_out_xla())
         # Out of Keras's sight, so that the state is no weight and a stateful layer can take
         # the weights of a stateless one.

@@ -21,8 +21,9 @@ class BlockLSTMCell(LSTMBase, internals.DropoutCell):
 
     Args:
         units: Size of the state and of the output.
-        **kwargs: `forget_bias`, `cell_clip`, `use_peephole`, `dropout`, `recurrent_dropout`,
-            `seed`, and the initializers, regularizers and constraints, all as for `BlockLSTM`.
+        **kwargs: `activation`, `recurrent_activation`, `forget_bias`, `cell_clip`, `use_peephole`,
+            `dropout`, `recurrent_dropout`, `seed`, and the initializers, regularizers and
+            constraints, all as for `BlockLSTM`.
 
     Call arguments:
         inputs: (batch, features).

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import constraints, initializers, ops, regularizers
+from keras import activations, constraints, initializers, ops, regularizers
 
 from keras_seqlayers import lstm
 from keras_seqlayers.layers import lstm_checks as checks
@@ -29,6 +29,8 @@ class LSTMBase(VersionedLayer):
         self,
         units: int,
         *,
+        activation: Any = "tanh",
+        recurrent_activation: Any = "sigmoid",
         forget_bias: float = 1.0,
         cell_clip: float | None = None,
         use_peephole: bool = False,
@@ -52,6 +54,8 @@ class LSTMBase(VersionedLayer):
         checks.refuse_foreign_arguments(type(self).__name__, kwargs, self._is_cell)
         super().__init__(**kwargs)
         self.units = checks.check_units(units)
+        self.activation = activations.get(activation)
+        self.recurrent_activation = activations.get(recurrent_activation)
         self.forget_bias = checks.check_number("forget_bias", forget_bias)
         self.cell_clip = None if cell_clip is None else checks.check_number("cell_clip", cell_clip)
         self.use_peephole = bool(use_peephole)
@@ -90,8 +94,9 @@ class LSTMBase(VersionedLayer):
         raise NotImplementedError
 
     @property
-    def _clip(self) -> float | None:
-        return self.cell_clip if self.cell_clip and self.cell_clip > 0 else None
+    def _form(self) -> lstm.Form:
+        clip = self.cell_clip if self.cell_clip and self.cell_clip > 0 else None
+        return lstm.Form(clip, self.activation, self.recurrent_activation)
 
     @property
     def _state_dtype(self) -> str:
@@ -155,12 +160,14 @@ class LSTMBase(VersionedLayer):
             bias=ops.cast(bias, wide),
             peephole=None if self.peephole is None else ops.cast(self.peephole.value, wide),
             recurrent_keep=recurrent_keep,
-            clip=self._clip,
+            form=self._form,
         )
 
     def get_config(self) -> dict[str, Any]:
         config = {
             "units": self.units,
+            "activation": activations.serialize(self.activation),
+            "recurrent_activation": activations.serialize(self.recurrent_activation),
             "forget_bias": self.forget_bias,
             "cell_clip": self.cell_clip,
             "use_peephole": self.use_peephole,

@@ -11,13 +11,12 @@ from keras_seqlayers.padding.formats import reformat_shape
 from keras_seqlayers.padding.masks import sizes_agree
 from keras_seqlayers.types import Shape
 
-_FIXED_EQUATIONS = (
-    "It always has tanh, sigmoid gates and a bias. Leave the argument out, or for other equations "
-    "use Keras's layer, as in `MaskZero(keras.layers.LSTM(...), mask_value=None)`."
-)
 _OWN_LOOP = "Leave it out: the fastest way to run is chosen at each call."
 _STOCK_ARGUMENTS = {
-    **dict.fromkeys(("activation", "recurrent_activation", "use_bias"), _FIXED_EQUATIONS),
+    "use_bias": (
+        "It always has a bias. Leave the argument out, or use Keras's layer, as in "
+        "`MaskZero(keras.layers.LSTM(...), mask_value=None)`."
+    ),
     **dict.fromkeys(("unroll", "use_cudnn", "implementation"), _OWN_LOOP),
     "unit_forget_bias": (
         "Use `forget_bias`: 1, the default, in place of True, and 0 in place of False or to load "

@@ -1,11 +1,12 @@
 """The recurrence: its equations, its backward pass and its accelerators."""
 
 from keras_seqlayers.lstm.accelerators import rules_out_xla, run, run_with_gates, use_accelerators
-from keras_seqlayers.lstm.equations import Cell, Gates, State
+from keras_seqlayers.lstm.equations import Cell, Form, Gates, State
 from keras_seqlayers.lstm.needs import Needs
 
 __all__ = [
     "Cell",
+    "Form",
     "Gates",
     "Needs",
     "State",

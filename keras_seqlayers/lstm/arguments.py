@@ -14,7 +14,7 @@ class Arguments:
     def __init__(self, cell: Cell, x: Tensor, real: Tensor | None, state: State) -> None:
         named = {**cell._asdict(), **state._asdict(), "x": x}
         named["real"] = None if real is None else ops.cast(real, cell.bias.dtype)
-        self._clip = named.pop("clip")
+        self._form = named.pop("form")
         self._names = [name for name, tensor in named.items() if tensor is not None]
         self.tensors = [named[name] for name in self._names]
 
@@ -22,7 +22,7 @@ class Arguments:
         named = dict(zip(self._names, tensors, strict=True))
         x, state = named.pop("x"), State(named.pop("h"), named.pop("c"))
         real = named.pop("real") > 0 if "real" in named else None
-        return Cell(**named, clip=self._clip), x, real, state
+        return Cell(**named, form=self._form), x, real, state
 
     def pack_gradients(self, weights: list[Tensor], x: Tensor, state: State) -> tuple[Tensor, ...]:
         """One gradient for each of `tensors`. Those of the mask and of dropout are None."""

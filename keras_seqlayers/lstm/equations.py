@@ -1,9 +1,11 @@
 """One LSTM step and its derivative. Any leading axes work, so a whole sequence does too."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from keras import ops
+from keras import activations, ops
 
+from keras_seqlayers.lstm.slopes import SLOPES, Function
 from keras_seqlayers.types import Tensor
 
 
@@ -24,6 +26,20 @@ class Gates(NamedTuple):
     h: Tensor
 
 
+@dataclass(frozen=True)
+class Form:
+    """The options of a step that are no tensors."""
+
+    clip: float | None = None
+    activation: Function = activations.tanh
+    gate: Function = activations.sigmoid
+
+    @property
+    def has_slopes(self) -> bool:
+        """Whether `step_gradient` knows it. If not, the backend must differentiate the step."""
+        return self.activation in SLOPES and self.gate in SLOPES
+
+
 class Cell(NamedTuple):
     """All that a step needs besides its input and state.
 
@@ -36,7 +52,7 @@ class Cell(NamedTuple):
     bias: Tensor  # includes the forget bias
     peephole: Tensor | None = None
     recurrent_keep: Tensor | None = None  # the (batch, units) factors of recurrent dropout
-    clip: float | None = None
+    form: Form = Form()
 
     @property
     def weights(self) -> list[Tensor]:
@@ -65,32 +81,34 @@ def next_gates(cell: Cell, projected: Tensor, state: State) -> Gates:
 
 def step(cell: Cell, z: Tensor, c: Tensor) -> Gates:
     """The gates for pre-activations `z` and the previous cell state `c`."""
+    activation, gate = cell.form.activation, cell.form.gate
     z_i, z_f, z_c, z_o = ops.split(z, 4, axis=-1)
     if cell.peephole is not None:
         z_i, z_f = z_i + cell.peephole[0] * c, z_f + cell.peephole[1] * c
-    i, f, ci = ops.sigmoid(z_i), ops.sigmoid(z_f), ops.tanh(z_c)
+    i, f, ci = gate(z_i), gate(z_f), activation(z_c)
     cs = cell_state(cell, i, f, ci, c)
     if cell.peephole is not None:
         z_o = z_o + cell.peephole[2] * cs
-    o, co = ops.sigmoid(z_o), ops.tanh(cs)
+    o, co = gate(z_o), activation(cs)
     return Gates(i, cs, f, o, ci, co, o * co)
 
 
 def cell_state(cell: Cell, i: Tensor, f: Tensor, ci: Tensor, c: Tensor) -> Tensor:
-    cs = i * ci + f * c
-    return cs if cell.clip is None else ops.clip(cs, -cell.clip, cell.clip)
+    cs, clip = i * ci + f * c, cell.form.clip
+    return cs if clip is None else ops.clip(cs, -clip, clip)
 
 
 def step_gradient(cell: Cell, gates: Gates, c: Tensor, upstream: State) -> tuple[Tensor, Tensor]:
     """The gradients of a step's `z` and previous `c`, from those of its `h` and `cs`."""
     i, cs, f, o, ci, co, _ = gates
-    dz_o = upstream.h * co * o * (1 - o)
-    dcs = upstream.c + upstream.h * o * (1 - co * co)
+    slope, gate_slope = SLOPES[cell.form.activation], SLOPES[cell.form.gate]
+    dz_o = upstream.h * co * gate_slope(o)
+    dcs = upstream.c + upstream.h * o * slope(co)
     if cell.peephole is not None:
         dcs = dcs + dz_o * cell.peephole[2]
-    if cell.clip is not None:
-        dcs = ops.where(ops.abs(cs) < cell.clip, dcs, 0)
-    dz_i, dz_f, dz_c = dcs * ci * i * (1 - i), dcs * c * f * (1 - f), dcs * i * (1 - ci * ci)
+    if cell.form.clip is not None:
+        dcs = ops.where(ops.abs(cs) < cell.form.clip, dcs, 0)
+    dz_i, dz_f, dz_c = dcs * ci * gate_slope(i), dcs * c * gate_slope(f), dcs * i * slope(ci)
     dc = dcs * f
     if cell.peephole is not None:
         dc = dc + dz_i * cell.peephole[0] + dz_f * cell.peephole[1]

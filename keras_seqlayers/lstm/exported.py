@@ -7,7 +7,7 @@ from keras import backend, ops
 from keras_seqlayers import export
 from keras_seqlayers.loops import scan_in_blocks
 from keras_seqlayers.lstm import portable
-from keras_seqlayers.lstm.equations import Cell, State, select
+from keras_seqlayers.lstm.equations import Cell, Form, State, select
 from keras_seqlayers.lstm.needs import Needs
 from keras_seqlayers.packing import Packing
 from keras_seqlayers.types import Tensor
@@ -50,4 +50,4 @@ def _loop(cell: Cell, x: Tensor, real: Tensor | None, state: State, keeps_steps:
 def _suits_onnx(cell: Cell) -> bool:
     """Its op's `clip` bounds the pre-activations, and ONNX Runtime has the op in float32 alone."""
     is_single = backend.standardize_dtype(cell.kernel.dtype) == "float32"
-    return is_single and cell.clip is None and cell.recurrent_keep is None
+    return is_single and cell.form == Form() and cell.recurrent_keep is None

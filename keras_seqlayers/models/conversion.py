@@ -11,6 +11,7 @@ from keras_seqlayers.layers.block_lstm import BlockLSTM
 from keras_seqlayers.layers.mask_zero import MaskZero
 from keras_seqlayers.layers.time_distributed import TimeDistributedFF
 from keras_seqlayers.layers.wrapper import Wrapper
+from keras_seqlayers.lstm import Form
 from keras_seqlayers.models.copies import WRAP_INSTEAD, blank_copy, copy_state
 from keras_seqlayers.models.model import Model
 from keras_seqlayers.models.paddings import masking_for
@@ -29,7 +30,7 @@ _MODEL_METHODS = {
 }
 _LSTM_OPTIONS = [
     *("units", "return_sequences", "return_state", "go_backwards", "stateful"),
-    *("dropout", "recurrent_dropout"),
+    *("activation", "recurrent_activation", "dropout", "recurrent_dropout"),
     *(
         f"{weight}_{option}"
         for weight in ("kernel", "recurrent", "bias")
@@ -190,12 +191,8 @@ def _input_like(x: keras.KerasTensor) -> keras.KerasTensor:
 def _is_standard(lstm: layers.LSTM) -> bool:
     """Whether `BlockLSTM` has its equations, in training too."""
     drops_gates_apart = lstm.cell.implementation == 1 and (lstm.dropout or lstm.recurrent_dropout)
-    return (
-        lstm.activation is keras.activations.tanh
-        and lstm.recurrent_activation is keras.activations.sigmoid
-        and lstm.use_bias
-        and not drops_gates_apart
-    )
+    form = Form(None, lstm.activation, lstm.recurrent_activation)
+    return form.has_slopes and lstm.use_bias and not drops_gates_apart
 
 
 def _acts_row_by_row(layer: Any) -> bool:

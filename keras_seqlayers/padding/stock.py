@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import layers
 
-from keras_seqlayers import internals
+from keras_seqlayers import activations, internals
 from keras_seqlayers.padding.steps import Site, Spec, substitute
 
 # These hold code that Keras knows no more of than we do.
@@ -48,7 +48,8 @@ def has_own_rule(op: Any) -> bool:
 
 
 def is_stock_activation(function: Any) -> bool:
-    return hasattr(function, "__module__") and _is_keras(function)
+    is_ours = function is activations.legacy_hard_sigmoid
+    return is_ours or (hasattr(function, "__module__") and _is_keras(function))
 
 
 def padding_value(layer: Any) -> float | None:

@@ -251,3 +251,11 @@ def test_no_mask_is_echoed_onto_a_pooled_output_of_the_masks_shape():
 def test_bad_input_is_named(attempt, message):
     with pytest.raises(ValueError, match=f"(?s){message}"):
         attempt()
+
+
+def test_deeplearning4j_s_case_with_identity_activations():
+    options = {"activation": None, "recurrent_activation": None, "forget_bias": 0}
+    lstm = ksl.BlockLSTM(1, **options)
+    lstm.set_tf_weights(np.zeros((3, 4)), np.ones(4))
+    x = np.array([[[0, 0], [3, 0], [5, 2]], [[0, 0], [0, 0], [2, 2]]], "float32")
+    close(ksl.MaskZero(lstm)(x)[..., 0], np.array([[0, 1, 2], [0, 0, 1]]))

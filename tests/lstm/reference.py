@@ -31,18 +31,23 @@ def random_layer(rng, input_shape, units=3, **options):
     return layer
 
 
-def numpy_lstm(x, mask, h, c, kernel, recurrent, bias, peephole=(0, 0, 0), *, clip=np.inf):
+STANDARD = np.tanh, lambda z: 1 / (1 + np.exp(-z))
+
+
+def numpy_lstm(
+    x, mask, h, c, kernel, recurrent, bias, peephole=(0, 0, 0), *, clip=np.inf, functions=STANDARD
+):
     """The seven batch-major outputs and the final state, one row and step at a time."""
     outputs = {name: np.zeros((*mask.shape, h.shape[1])) for name in GATES}
     h, c = h.astype("float64"), c.astype("float64")
+    activation, gate = functions
     for row, t in zip(*np.nonzero(mask), strict=True):
         z_i, z_f, z_c, z_o = np.split(x[row, t] @ kernel + h[row] @ recurrent + bias, 4)
-        i = 1 / (1 + np.exp(-z_i - peephole[0] * c[row]))
-        f = 1 / (1 + np.exp(-z_f - 1 - peephole[1] * c[row]))
-        c[row] = np.clip(i * np.tanh(z_c) + f * c[row], -clip, clip)
-        o = 1 / (1 + np.exp(-z_o - peephole[2] * c[row]))
-        h[row] = o * np.tanh(c[row])
-        values = (i, c[row], f, o, np.tanh(z_c), np.tanh(c[row]), h[row])
+        i, f = gate(z_i + peephole[0] * c[row]), gate(z_f + 1 + peephole[1] * c[row])
+        c[row] = np.clip(i * activation(z_c) + f * c[row], -clip, clip)
+        o = gate(z_o + peephole[2] * c[row])
+        h[row] = o * activation(c[row])
+        values = (i, c[row], f, o, activation(z_c), activation(c[row]), h[row])
         for name, value in zip(GATES, values, strict=True):
             outputs[name][row, t] = value
     return outputs, h, c

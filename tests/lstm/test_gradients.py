@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from keras import ops
 
+from keras_seqlayers.activations import legacy_hard_sigmoid
+from keras_seqlayers.lstm.slopes import SLOPES
 from tests.lstm.reference import (
     GATES,
     assert_close,
@@ -98,3 +100,40 @@ def test_a_gradient_of_a_gradient_is_right_or_raises(outputs, peephole, accelera
             raise
     else:
         assert_close(actual, finite_differences(slope_in_float64, arrays, 1e-4), 1e-4)
+
+
+@pytest.mark.parametrize("function", SLOPES, ids=lambda function: function.__name__)
+@pytest.mark.one_backend
+def test_each_slope_is_the_derivative_of_its_activation(function):
+    x = np.linspace(-7.1, 7.1, 30, dtype="float32")
+    (expected,) = gradients(lambda x: ops.sum(function(x)), [x])
+    assert_close(SLOPES[function](function(x)), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("names", "functions"),
+    [
+        (("relu", legacy_hard_sigmoid), (lambda z: z.clip(0), lambda z: (z / 5 + 0.5).clip(0, 1))),
+        (("silu", "softsign"), (lambda z: z / (1 + np.exp(-z)), lambda z: z / (1 + abs(z)))),
+    ],
+    ids=["with slopes", "without"],
+)
+def test_other_activations_have_true_outputs_and_gradients(names, functions, accelerated):
+    rng = np.random.default_rng(0)
+    options = {"activation": names[0], "recurrent_activation": names[1], "use_peephole": True}
+    layer = random_layer(rng, (4, 4, 2), **options)
+    arrays, factors = [normal(rng, 4, 4, 2), *layer.get_weights()], normal(rng, 4, 4, 3)
+
+    def through_layer(x, *weights):
+        return ops.sum(ops.multiply(call_with_weights(layer, weights, x, mask=MASK), factors))
+
+    def in_float64(x, *weights):
+        start = np.zeros((4, 3))
+        y = numpy_lstm(x, MASK, start, start, *weights, functions=functions)[0]
+        return np.vdot(y["h"], factors)
+
+    step = compiled(lambda *tensors: (through_layer(*tensors), gradients(through_layer, tensors)))
+    for _ in range(2):  # TensorFlow compiles for the second call
+        value, slopes = step(*arrays)
+        assert_close(value, in_float64(*arrays), 2e-5)
+        assert_close(slopes, finite_differences(in_float64, arrays), 5e-5)

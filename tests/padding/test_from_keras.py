@@ -109,7 +109,8 @@ def per_step(*stages):
     [
         (lambda: layers.LSTM(2, dropout=0.5, unit_forget_bias=False, unroll=True), ksl.BlockLSTM),
         (lambda: layers.LSTM(2, activity_regularizer="l1", bias_regularizer="l2"), ksl.BlockLSTM),
-        (lambda: layers.LSTM(2, recurrent_activation="hard_sigmoid"), layers.LSTM),
+        (lambda: layers.LSTM(2, recurrent_activation="hard_sigmoid"), ksl.BlockLSTM),
+        (lambda: layers.LSTM(2, activation="gelu"), layers.LSTM),
         (lambda: layers.LSTM(2, use_bias=False), layers.LSTM),
         (lambda: layers.LSTM(2, recurrent_dropout=0.5), layers.LSTM),
         (lambda: layers.Bidirectional(layers.SimpleRNN(2)), ksl.Bidirectional),

@@ -75,11 +75,12 @@ def run_with_gates(cell: Cell, x: Tensor, real: Tensor | None, state: State) -> 
     return portable.run_with_gates(cell, x, real, state, _allows_own_gradient(cell, x, state))
 
 
-def _allows_own_gradient(*arguments: Any) -> bool:
+def _allows_own_gradient(cell: Cell, *arguments: Any) -> bool:
     """On JAX it rules out forward mode, even where that cannot be seen. So the switch ends it."""
     is_off = not _enabled and keras.backend.backend() == "jax"
     accelerator = _accelerator()
-    return not (is_off or (accelerator and accelerator.is_transforming(arguments)))
+    is_transformed = accelerator and accelerator.is_transforming((cell, *arguments))
+    return cell.form.has_slopes and not (is_off or is_transformed)
 
 
 def _accelerator() -> Any:

@@ -145,7 +145,7 @@ def _step_product(weights: Tensor, batch: int | None, may_turn: bool) -> Callabl
 
 def _gates(cell: Cell, trace: Trace) -> Gates:
     cs = equations.cell_state(cell, trace.i, trace.f, trace.ci, trace.before.c)
-    return Gates(trace.i, cs, trace.f, trace.o, trace.ci, ops.tanh(cs), None)
+    return Gates(trace.i, cs, trace.f, trace.o, trace.ci, cell.form.activation(cs), None)
 
 
 def _block(sequence: Tensor, start: Tensor, length: Any) -> Tensor:

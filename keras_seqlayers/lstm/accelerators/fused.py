@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from keras import ops
 
-from keras_seqlayers.lstm.equations import Cell, State, select
+from keras_seqlayers.lstm.equations import Cell, Form, State, select
 from keras_seqlayers.lstm.needs import Needs
 from keras_seqlayers.packing import Packing
 from keras_seqlayers.types import Tensor
@@ -18,7 +18,7 @@ _SATURATING = 2.0**14  # a pre-activation that makes a gate exactly 0 or 1, and 
 
 
 def suits(cell: Cell) -> bool:
-    return cell.peephole is None and cell.clip is None and cell.recurrent_keep is None
+    return cell.peephole is None and cell.form == Form() and cell.recurrent_keep is None
 
 
 def run(

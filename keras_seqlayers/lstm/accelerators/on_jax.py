@@ -15,11 +15,13 @@ from jax.interpreters.partial_eval import JaxprTracer
 from keras_seqlayers.lstm import portable
 from keras_seqlayers.lstm.accelerators import blocks
 from keras_seqlayers.lstm.accelerators.fused import Kernel
-from keras_seqlayers.lstm.equations import Cell, State, widened
+from keras_seqlayers.lstm.equations import Cell, Form, State, widened
 from keras_seqlayers.lstm.needs import Needs
 from keras_seqlayers.types import Tensor
 
 CUDNN_PLATFORM = "cuda"
+
+jax.tree_util.register_static(Form)
 
 
 def serves(x: Tensor) -> bool:
@@ -71,55 +73,55 @@ def run(
     cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
 ) -> tuple[Tensor, State]:
     cell, x = widened(cell, x)
-    return _compiled(cell.clip, cell._replace(clip=None), x, real, state)
+    return _compiled(cell, x, real, state)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _recurrence(clip: float | None, cell: Cell, x: Tensor, real: Tensor, state: State) -> Any:
-    return blocks.forward(cell._replace(clip=clip), x, real, state, traced=False)[:2]
+@jax.custom_vjp
+def _recurrence(cell: Cell, x: Tensor, real: Tensor, state: State) -> Any:
+    return blocks.forward(cell, x, real, state, traced=False)[:2]
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _traced(clip: float | None, cell: Cell, x: Tensor, real: Tensor, state: State) -> Any:
-    y, state, trace = blocks.forward(cell._replace(clip=clip), x, real, state, traced=True)
+@jax.custom_jvp
+def _traced(cell: Cell, x: Tensor, real: Tensor, state: State) -> Any:
+    y, state, trace = blocks.forward(cell, x, real, state, traced=True)
     return (y, state), trace
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _gradients(clip: float | None, arguments: Any, upstream: Any, trace: Any) -> Any:
+@jax.custom_jvp
+def _gradients(arguments: Any, upstream: Any, trace: Any) -> Any:
     cell, x, real, _ = arguments
-    return blocks.backward(cell._replace(clip=clip), x, real, trace, *upstream)
+    return blocks.backward(cell, x, real, trace, *upstream)
 
 
-def _forward(clip: float | None, *arguments: Any) -> Any:
-    results, trace = _traced(clip, *arguments)
+def _forward(*arguments: Any) -> Any:
+    results, trace = _traced(*arguments)
     return results, (arguments, trace)
 
 
-def _backward(clip: float | None, saved: Any, upstream: tuple[Tensor, State]) -> Any:
-    weights, dx, initial = _gradients(clip, saved[0], upstream, saved[1])
-    return Cell(*weights), dx, None, initial
+def _backward(saved: Any, upstream: tuple[Tensor, State]) -> Any:
+    weights, dx, initial = _gradients(saved[0], upstream, saved[1])
+    return Cell(*weights, form=saved[0][0].form), dx, None, initial
 
 
-def _by_equations(clip: float | None, cell: Cell, x: Tensor, real: Tensor, state: State) -> Any:
-    return portable.run(cell._replace(clip=clip), x, real, state, own_gradient=False)
+def _by_equations(cell: Cell, x: Tensor, real: Tensor, state: State) -> Any:
+    return portable.run(cell, x, real, state, own_gradient=False)
 
 
 @_traced.defjvp
-def _traced_tangents(clip: float | None, arguments: Any, tangents: Any) -> Any:
-    results, trace = _traced(clip, *arguments)
-    _, changes = jax.jvp(partial(_by_equations, clip), arguments, tangents)
+def _traced_tangents(arguments: Any, tangents: Any) -> Any:
+    results, trace = _traced(*arguments)
+    _, changes = jax.jvp(_by_equations, arguments, tangents)
     return (results, trace), (changes, jax.tree.map(jax.numpy.zeros_like, trace))
 
 
 @_gradients.defjvp
-def _gradient_tangents(clip: float | None, primals: Any, tangents: Any) -> Any:
+def _gradient_tangents(primals: Any, tangents: Any) -> Any:
     def gradients(arguments: Any, upstream: Any) -> Any:
-        cell, dx, _, initial = jax.vjp(partial(_by_equations, clip), *arguments)[1](upstream)
+        cell, dx, _, initial = jax.vjp(_by_equations, *arguments)[1](upstream)
         return cell.weights, dx, initial
 
     return jax.jvp(gradients, primals[:2], tangents[:2])
 
 
 _recurrence.defvjp(_forward, _backward)
-_compiled = jax.jit(_recurrence, static_argnums=0)
+_compiled = jax.jit(_recurrence)

@@ -7,16 +7,18 @@ The rows of one step are then the first rows of the step before, and no mask is 
 from typing import Any
 
 import torch
+from keras import activations
 
-from keras_seqlayers.lstm.equations import Cell, State
+from keras_seqlayers.lstm.equations import Cell, Form, State
 from keras_seqlayers.lstm.needs import NO_SECOND_ORDER
+from keras_seqlayers.lstm.slopes import SLOPES, Function
 from keras_seqlayers.types import Tensor
 
 
 def run_packed(cell: Cell, x: Tensor, sizes: list[int], state: State) -> tuple[Tensor, State]:
     """The packed `h` and the final state, for packed `x` with `sizes[t]` rows at step t."""
     tensors = (*cell[:5], x, *state)
-    hs, cs = _Recurrence.apply(cell.clip, sizes, *tensors)
+    hs, cs = _Recurrence.apply(cell.form, sizes, *tensors)
     batch = len(state.h)
     rows = torch.arange(batch, device=x.device)
     counts = torch.tensor([batch, *sizes], device=x.device)
@@ -29,12 +31,12 @@ class _Recurrence(torch.autograd.Function):
     """Gives the initial `h` and `c`, followed by the packed ones."""
 
     @staticmethod
-    def forward(ctx: Any, clip: float | None, sizes: list[int], *tensors: Tensor) -> Any:
-        cell, (x, h, c) = Cell(*tensors[:5])._replace(clip=clip), tensors[5:]
+    def forward(ctx: Any, form: Form, sizes: list[int], *tensors: Tensor) -> Any:
+        cell, (x, h, c) = Cell(*tensors[:5])._replace(form=form), tensors[5:]
         gates = torch.addmm(cell.bias, x, cell.kernel)
         hs, cs = (torch.cat([first, first.new_empty(len(x), first.shape[1])]) for first in (h, c))
         _advance(cell, sizes, gates, hs, cs)
-        ctx.clip, ctx.sizes = clip, sizes
+        ctx.form, ctx.sizes = form, sizes
         ctx.save_for_backward(*tensors[:5], x, gates, hs, cs)
         return hs, cs
 
@@ -44,7 +46,7 @@ class _Recurrence(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise NotImplementedError(NO_SECOND_ORDER)
         *weights, x, gates, hs, cs = ctx.saved_tensors
-        cell, batch = Cell(*weights)._replace(clip=ctx.clip), len(hs) - len(x)
+        cell, batch = Cell(*weights)._replace(form=ctx.form), len(hs) - len(x)
         previous, rows = _previous_rows(batch, ctx.sizes, x.device)
         h, c, cs = hs.index_select(0, previous), cs.index_select(0, previous), cs[batch:]
         dhs, dcs = (d.clone(memory_format=torch.contiguous_format) for d in (dhs, dcs))
@@ -69,6 +71,7 @@ def _advance(cell: Cell, sizes: list[int], gates: Tensor, hs: Tensor, cs: Tensor
     views = (gates, blocks[:, :2], *blocks.unbind(1), hs[batch:], cs[batch:])
     peephole_if, peephole_o = (None, None) if peephole is None else (peephole[:2], peephole[2])
     h, c = hs[:batch], cs[:batch]
+    activate, gate = _in_place(cell.form.activation), _in_place(cell.form.gate)
     for size, z, i_f, i, f, ci, o, new_h, new_c in zip(
         sizes, *(view.split(sizes) for view in views), strict=True
     ):
@@ -77,14 +80,19 @@ def _advance(cell: Cell, sizes: list[int], gates: Tensor, hs: Tensor, cs: Tensor
         z.addmm_(h if keep is None else h * keep[:size], cell.recurrent_kernel)
         if peephole is not None:
             i_f.addcmul_(c.unsqueeze(1), peephole_if)
-        i_f.sigmoid_()
-        ci.tanh_()
+        gate(i_f)
+        activate(ci)
         c = torch.mul(f, c, out=new_c).addcmul_(i, ci)
-        if cell.clip is not None:
-            c.clamp_(-cell.clip, cell.clip)
+        if cell.form.clip is not None:
+            c.clamp_(-cell.form.clip, cell.form.clip)
         if peephole is not None:
             o.addcmul_(c, peephole_o)
-        h = torch.tanh(c, out=new_h).mul_(o.sigmoid_())
+        h = activate(new_h.copy_(c)).mul_(gate(o))
+
+
+def _in_place(function: Function) -> Function:
+    native = {activations.tanh: torch.tanh_, activations.sigmoid: torch.sigmoid_}
+    return native.get(function, lambda x: x.copy_(function(x)))
 
 
 def _slopes(cell: Cell, gates: Tensor, c: Tensor, cs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -93,19 +101,19 @@ def _slopes(cell: Cell, gates: Tensor, c: Tensor, cs: Tensor) -> tuple[Tensor, T
     They are: of `cs` by z_i, z_f and z_c with that of `h` by z_o; of `h` by `cs`; of `cs` by `c`.
     """
     i, f, ci, o = gates.chunk(4, 1)
-    by_z = torch.addcmul(gates, gates, gates, value=-1)  # the sigmoid's slope
+    slope, co = SLOPES[cell.form.activation], cell.form.activation(cs)
+    by_z = SLOPES[cell.form.gate](gates)
     by_i, by_f, by_ci, by_o = by_z.chunk(4, 1)
-    co = cs.tanh()
     by_i *= ci
     by_f *= c
     by_o *= co
-    torch.addcmul(i, i * ci, ci, value=-1, out=by_ci)
-    h_by_cs, cs_by_c = torch.addcmul(o, o, co.square_(), value=-1, out=co), f.clone()
+    torch.mul(i, slope(ci), out=by_ci)
+    h_by_cs, cs_by_c = o * slope(co), f.clone()
     if cell.peephole is not None:
         h_by_cs.addcmul_(by_o, cell.peephole[2])
         cs_by_c.addcmul_(by_i, cell.peephole[0]).addcmul_(by_f, cell.peephole[1])
-    if cell.clip is not None:
-        inside = cs.abs().lt_(cell.clip)
+    if cell.form.clip is not None:
+        inside = cs.abs().lt_(cell.form.clip)
         by_z.unflatten(1, (4, -1))[:, :3].mul_(inside.unsqueeze(1))
         cs_by_c *= inside
     return by_z, h_by_cs, cs_by_c

@@ -1,0 +1,1 @@
+"""The importer of Deeplearning4j's zips."""

@@ -1,0 +1,58 @@
+"""What the functions that make layers share."""
+
+from collections import defaultdict
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+
+from keras_seqlayers.convert.dl4j.archive import Parameters
+from keras_seqlayers.convert.dl4j.configuration import Part
+from keras_seqlayers.convert.dl4j.forms import Value
+from keras_seqlayers.convert.errors import RefusedError
+from keras_seqlayers.convert.layered import layer_name
+from keras_seqlayers.convert.report import Change
+
+_Layer = TypeVar("_Layer", bound=keras.Layer)
+
+
+def unsupported(what: str) -> RefusedError:
+    return RefusedError(
+        f"{what} is not supported. In Deeplearning4j, replace or remove it with "
+        "`TransferLearning` and save again, or copy the arrays of `paramTable()` into Keras layers."
+    )
+
+
+class Builder:
+    """An import under way, at the node called `name`."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self.take = parameters.take
+        self.name = ""
+        self.values: dict[str, Value] = {}
+        self._taken: set[str] = set()
+        self._noted: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+
+    def named(self, role: str = "") -> str:
+        """A free name for a layer that stands for the node, or plays `role` in it."""
+        return layer_name(f"{self.name}_{role}" if role else self.name, self._taken)
+
+    def note(self, kind: str, description: str) -> None:
+        self._noted[kind, description][self.name] = None
+
+    @property
+    def changes(self) -> list[Change]:
+        return [Change(*key, tuple(names)) for key, names in self._noted.items()]
+
+
+def loaded(layer: _Layer, part: Part, x: Any, weights: list[np.ndarray]) -> _Layer:
+    """`layer`, built for `x` with the weights of `part`."""
+    if not isinstance(layer, keras.layers.Embedding) and x.shape[-1] != part.sizes[0]:
+        raise RefusedError(
+            f"it declares {part.sizes[0]} inputs and is given {x.shape[-1]}. Get a copy of the "
+            "file that Deeplearning4j runs."
+        )
+    layer.build(x.shape)
+    layer.set_weights(weights)
+    layer.trainable = not part.is_frozen
+    return layer

@@ -1,0 +1,59 @@
+"""The vertices and preprocessors, which join and reshape tensors."""
+
+from typing import Any
+
+from keras import layers
+
+from keras_seqlayers.convert.dl4j.building import Builder, unsupported
+from keras_seqlayers.convert.dl4j.configuration import Part
+from keras_seqlayers.convert.dl4j.forms import Form, Value, require, sequence_form
+from keras_seqlayers.layers.last_time_step import LastTimeStep
+from keras_seqlayers.layers.repeat_over_time import RepeatOverTime
+
+_OPERATIONS = {
+    "Add": layers.Add,
+    "Average": layers.Average,
+    "Max": layers.Maximum,
+    "Product": layers.Multiply,
+    "Subtract": layers.Subtract,
+}
+_FEATURE_AXES = {Form.VECTOR: (1, -1), Form.ROWS: (1, -1), Form.NCW: (1,), Form.NWC: (2, -1)}
+
+
+def merge(builder: Builder, part: Part, *values: Value) -> Value:
+    if (axis := part.get("mergeAxis", 1)) not in _FEATURE_AXES.get(values[0].form, ()):
+        raise unsupported(f"merging {values[0].form.value} along axis {axis}")
+    return _joined(layers.Concatenate(name=builder.named()), values)
+
+
+def element_wise(builder: Builder, part: Part, *values: Value) -> Value:
+    if (operation := part.fields["op"]) not in _OPERATIONS:
+        raise unsupported(f"the operation {operation}")
+    return _joined(_OPERATIONS[operation](name=builder.named()), values)
+
+
+def _joined(layer: Any, values: tuple[Value, ...]) -> Value:
+    tensors = [require(value, values[0].form) for value in values]
+    return Value(layer(tensors), values[0].form) if len(values) > 1 else values[0]
+
+
+def last_step(builder: Builder, part: Part, value: Value) -> Value:
+    return Value(LastTimeStep(name=builder.named())(require(value, Form.NCW)), Form.VECTOR)
+
+
+def duplicate(builder: Builder, part: Part, value: Value) -> Value:
+    sequence = require(builder.values[part.fields["inputName"]], Form.NCW, Form.IDS)
+    layer = RepeatOverTime(name=builder.named())
+    return Value(layer([require(value, Form.VECTOR), sequence]), Form.NCW)
+
+
+def steps_to_rows(builder: Builder, part: Part, value: Value) -> Value:
+    """Keras's layers work on the last axis, so the steps can stay where they are."""
+    return Value(require(value, sequence_form(part)), Form.ROWS)
+
+
+def rows_to_steps(builder: Builder, part: Part, value: Value) -> Value:
+    x = require(value, Form.ROWS, Form.VECTOR)
+    if value.form is Form.VECTOR:
+        x = layers.RepeatVector(1, name=builder.named())(x)
+    return Value(x, sequence_form(part))

@@ -182,3 +182,13 @@ def test_it_trains_and_frozen_layers_stay(imported):
         *[False] * 6,
         *[True] * 6,
     ]
+
+
+@pytest.mark.parametrize(
+    "pieces", [MASKED["ends_there"], STACKS["graves_bidirectional"], STACKS["strides"]]
+)
+def test_each_row_of_a_list_gets_its_own_result(pieces, imported):
+    rows = [padded()[1], X[0, :, :4]]
+    outputs = imported(pieces).predict([row.T for row in rows], verbose=0)
+    for row, output in zip(rows, outputs, strict=True):
+        assert_allclose(output, dl.run_stack(pieces, row[None])[0].T, atol=1e-5)

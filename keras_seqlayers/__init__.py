@@ -1,7 +1,8 @@
-"""Padding-safe sequence layers for Keras 3, and an importer for TensorFlow BlockLSTM graphs."""
+"""Padding-safe sequence layers for Keras 3, and an importer for old LSTM models."""
 
 from keras_seqlayers import activations, losses, metrics
 from keras_seqlayers.convert.errors import GraphImportError
+from keras_seqlayers.convert.formats import import_model
 from keras_seqlayers.convert.importer import import_tf_graph
 from keras_seqlayers.convert.verify.check import verify_import
 from keras_seqlayers.export import exporting
@@ -41,6 +42,7 @@ __all__ = [
     "check_padding",
     "exporting",
     "from_keras",
+    "import_model",
     "import_tf_graph",
     "losses",
     "mask_of",

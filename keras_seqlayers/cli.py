@@ -25,11 +25,13 @@ from keras_seqlayers.convert.errors import (
     OptionsNeededError,
     naming,
 )
+from keras_seqlayers.convert.formats import format_of, import_model
 from keras_seqlayers.convert.importer import convert_graph
 from keras_seqlayers.convert.prepare.load import load_prepared
 from keras_seqlayers.convert.report import Change, constant_line
 from keras_seqlayers.convert.verify.check import TOLERANCE
 from keras_seqlayers.convert.verify.comparison import compare
+from keras_seqlayers.convert.verify.saved_outputs import compare_saved
 
 _PROGRAM = "keras-seqlayers"
 _FILL_IN = (
@@ -74,7 +76,7 @@ def _explain(args: argparse.Namespace, error: Exception) -> str:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog=_PROGRAM, description="Turn a TensorFlow BlockLSTM model into a Keras 3 model."
+        prog=_PROGRAM, description="Turn an old LSTM model into a Keras 3 model."
     )
     parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -83,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--json", action="store_true", help="print JSON")
     inspect.set_defaults(run=_inspect)
 
-    convert = _add_command(commands, "convert", "write a .keras file, checked against TensorFlow")
+    convert = _add_command(commands, "convert", "write a .keras file, and check it")
     convert.set_defaults(run=_convert)
     convert.add_argument("target", metavar="OUT.keras", help="the file to write")
     convert.add_argument("--overwrite", action="store_true", help="replace OUT.keras if it exists")
@@ -100,7 +102,8 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--data",
         metavar="FILE.npz",
-        help="check on these arrays, named after the inputs and in the graph's own layout",
+        help="check on these arrays, named after the inputs and in the graph's own layout. For a "
+        "Keras or Deeplearning4j file they include the saved outputs, and have time on axis 1",
     )
     check.add_argument("--no-verify", action="store_true", help="skip the check")
     return parser
@@ -111,7 +114,10 @@ def _add_command(commands: Any, name: str, summary: str) -> argparse.ArgumentPar
         name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
     )
     parser.add_argument(
-        "model", metavar="MODEL", help="a .pb, .pbtxt or .pbmm file, a checkpoint or a SavedModel"
+        "model",
+        metavar="MODEL",
+        help="a .pb, .pbtxt or .pbmm file, a checkpoint, a SavedModel, a Keras .h5 file or a "
+        "Deeplearning4j zip",
     )
     for flag, metavar, kind, text in [
         ("--inputs", "NAME[=SHAPE]", _input, "tensors to feed; a shape looks like None,None,40"),
@@ -122,6 +128,7 @@ def _add_command(commands: Any, name: str, summary: str) -> argparse.ArgumentPar
         parser.add_argument(flag, metavar=metavar, type=kind, help=text, nargs="+", action="extend")
     parser.add_argument("--signature", metavar="KEY", help="which signature of a SavedModel")
     parser.add_argument("--checkpoint", metavar="PATH", help="weights that are kept elsewhere")
+    parser.add_argument("--architecture", metavar="PATH", help="the JSON for Keras weights alone")
     return parser
 
 
@@ -144,7 +151,7 @@ def _constant(text: str) -> tuple[str, Any]:
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
-    """The arguments of `import_tf_graph` that were given."""
+    """The arguments of `import_model` that were given."""
     options = {
         "inputs": dict(args.inputs or ()),
         "outputs": args.outputs,
@@ -152,6 +159,7 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
         "tags": args.tags,
         "signature": args.signature,
         "checkpoint": args.checkpoint,
+        "architecture": args.architecture,
     }
     return {name: value for name, value in options.items() if value}
 
@@ -193,7 +201,7 @@ def _inspect(args: argparse.Namespace) -> None:
     found = inspection.inspect_model(args.model, _options(args))
     # Spelling the inputs and outputs out shows their order, and gives a line to edit.
     options = found.options
-    if not found.problems and not found.unsupported:
+    if not (found.problems or found.unsupported) and format_of(args.model) == "TensorFlow":
         ends = {"inputs": found.inputs, "outputs": found.outputs}
         options = {key: [tensor["name"] for tensor in ends[key]] for key in ends} | options
     command = _command(args, options) if found.converts else None
@@ -237,27 +245,46 @@ def _lstm_line(name: str, op: str, **options: Any) -> str:
 
 
 def _convert(args: argparse.Namespace) -> None:
-    target, batch_first = Path(args.target), not args.no_batch_first
+    target = Path(args.target)
     _check_target(target, args.overwrite)
     data = _read_arrays(args.data) if args.data else None
     with naming(args.model):
         _say(f"Reading {args.model}", sys.stderr)
-        prepared = load_prepared(args.model, **_options(args))
-        _say(f"Building a model from {len(prepared.graph.nodes):,} nodes", sys.stderr)
-        model, report = convert_graph(
-            prepared.graph, prepared.ledger.changes, prepared.constants, batch_first=batch_first
-        )
-        for line in str(report).splitlines():
-            _say(line)
-        if not args.no_verify:
-            _say("Checking it against TensorFlow", sys.stderr)
-            errors = compare(model, prepared, data, args.tolerance, batch_first)
-            _say("Largest difference from TensorFlow:")
-            for name, error in errors.items():
-                _say(f"  {name}  {error:.1e}")
-    del prepared  # saving needs memory of its own
+        is_graph = format_of(args.model) == "TensorFlow" and not args.architecture
+        model = (_convert_graph if is_graph else _convert_layers)(args, data)
     _save(model, target, args.overwrite)
     _say(f"Wrote {target}: {len(model.layers)} layers, {model.count_params():,} parameters")
+
+
+def _convert_graph(args: argparse.Namespace, data: Any) -> keras.Model:
+    """The stages of `import_tf_graph`, since the check needs the file's graph too."""
+    prepared, batch_first = load_prepared(args.model, **_options(args)), not args.no_batch_first
+    _say(f"Building a model from {len(prepared.graph.nodes):,} nodes", sys.stderr)
+    model, report = convert_graph(
+        prepared.graph, prepared.ledger.changes, prepared.constants, batch_first=batch_first
+    )
+    _say(str(report))
+    if not args.no_verify:
+        _say("Checking it against TensorFlow", sys.stderr)
+        _say_differences("TensorFlow", compare(model, prepared, data, args.tolerance, batch_first))
+    return model
+
+
+def _convert_layers(args: argparse.Namespace, data: Any) -> keras.Model:
+    model = import_model(
+        args.model, **_options(args), batch_first=False if args.no_batch_first else None
+    )
+    report = model.import_report
+    _say(str(report if data is None else dataclasses.replace(report, notes=())))
+    if data is not None:
+        _say_differences("the saved outputs", compare_saved(model, report, data, args.tolerance))
+    return model
+
+
+def _say_differences(source: str, errors: dict[str, float]) -> None:
+    _say(f"Largest difference from {source}:")
+    for name, error in errors.items():
+        _say(f"  {name}  {error:.1e}")
 
 
 def _check_target(target: Path, overwrite: bool) -> None:

@@ -64,6 +64,7 @@ class Chain:
         # One more tag stands for padding. It is the only one there, and a move to it is free.
         into = ops.pad(ops.transpose(transitions), [(0, 1), (0, 1)])
         is_open = ops.equal(self.real, ops.arange(count + 1) < count)
+        # The others rank below even a tag whose score, start, end and moves are all impossible.
         best = ops.where(is_open, ops.pad(best, [(0, 0), (0, 0), (0, 1)]), 8 * IMPOSSIBLE)
 
         def retreat(later: Tensor, step: Tensor) -> Tensor:

@@ -37,8 +37,9 @@ class Label(Enum):
         "number of tags."
     )
     FORBIDDEN_PATH = (
-        "has tags in an order that their names forbid, such as an I tag that no B tag of its type "
-        "has begun. Correct the row, or leave out the CRF's `tags` to allow all moves."
+        "has tags in an order that cannot occur. Either a score is minus infinity, or the names "
+        "forbid it, as they do an I tag that no B tag has begun. Correct the row, or leave out the "
+        "CRF's `tags` to allow all moves."
     )
 
 

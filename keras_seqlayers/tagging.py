@@ -1,10 +1,14 @@
-"""What the names of tags in BIO or BIOES say about entities."""
+"""Tags: their shape, and what their names in BIO or BIOES say about entities."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from keras import ops
+
+from keras_seqlayers.padding import masks
+from keras_seqlayers.types import Tensor, as_tensor
 
 _MARKED = re.compile(r"([A-Z])(?:[-_](.*))?")
 
@@ -28,6 +32,11 @@ class Scheme:
         self.names = list(map(str, names))
         self._prefixes, types = zip(*map(_parts, self.names), strict=True)
         self.is_entity, self.kinds = self._has("BIES"), np.unique(types, return_inverse=True)[1]
+        if not self.is_entity.any():
+            raise ValueError(
+                '`tags` must have names in BIO or BIOES, such as "B-PER". For other tags, leave '
+                f'out the CRF\'s `tags`, and use the metric "accuracy". Received: tags={self.names}'
+            )
         is_same_kind = self.kinds[:, None] == self.kinds
         self.continues = self._has("BI")[:, None] & self._has("IE") & is_same_kind
 
@@ -60,3 +69,16 @@ def _parts(name: str) -> tuple[str, str]:
             f"Received: the tag {name!r}"
         )
     return match[1], match[2] or ""
+
+
+def checked_tags(name: str, tags: Any, like: Tensor) -> Tensor:
+    """`tags` as a tensor of the (batch, time) shape that `like` starts with."""
+    tags, shape = as_tensor(tags), tuple(like.shape)[:2]
+    if tuple(tags.shape)[2:] == (1,):
+        tags = ops.squeeze(tags, 2)
+    if not masks.sizes_agree(tuple(tags.shape), shape):
+        raise ValueError(
+            f"`{name}` must have the id of a tag for each step, in the shape {shape}. "
+            f"Received: {name}.shape={tuple(tags.shape)}"
+        )
+    return tags

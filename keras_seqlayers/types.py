@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         dtype: str
         compute_dtype: str
         supports_jit: bool
+        weights: list[Any]
         activity_regularizer: Any
         call_signature_parameters: list[str]
 

@@ -14,7 +14,20 @@ PARTS = [
     *("crf", "padding", "lstm", "loops", "packing", "faults", "export"),
 ]
 STAGES = [
-    *("inspection", "verify", "importer", "sizing", "building", "folds", "lowering", "symbolic"),
+    *(
+        "inspection",
+        "verify",
+        "formats",
+        "keras_h5",
+        "dl4j",
+        "layered",
+        "importer",
+        "sizing",
+        "building",
+        "folds",
+        "lowering",
+        "symbolic",
+    ),
     *("prepare", "readers", "graph", "report", "free_sizes", "errors"),
 ]
 

@@ -14,6 +14,7 @@ from keras_seqlayers.convert.errors import (
     naming,
     reporting_faults,
 )
+from keras_seqlayers.convert.formats import format_of, import_model
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 from keras_seqlayers.convert.graph.shapes import infer_shapes
 from keras_seqlayers.convert.graph.tracing import (
@@ -57,6 +58,8 @@ def inspect_model(path: str, options: dict[str, Any]) -> Inspection:
     """Tries to load the model, following the advice of each error until none is left."""
     found = Inspection(options=dict(options))
     with naming(path), reporting_faults("reading the file"):
+        if format_of(path) != "TensorFlow" or "architecture" in options:
+            return _inspect_layers(path, found)
         for _ in range(_MAX_ROUNDS):
             graph, error = _attempt(path, found)
             if error is None:
@@ -70,6 +73,24 @@ def inspect_model(path: str, options: dict[str, Any]) -> Inspection:
             found.notes.append(error.cause)
         if graph is not None:
             _describe(graph, found, is_prepared=error is None)
+    return found
+
+
+def _inspect_layers(path: str, found: Inspection) -> Inspection:
+    found.format = format_of(path)
+    try:
+        report = import_model(path, **found.options).import_report
+    except GraphImportError as error:
+        found.problems.append(str(error).removeprefix(f"{path}: "))
+        found.options |= getattr(error, "options", {})
+        return found
+    found.format, found.notes = report.format, list(report.notes)
+    found.inputs, found.outputs = (
+        [{"name": x.name, "dtype": x.dtype, "shape": x.shape} for x in tensors]
+        for tensors in (report.inputs, report.outputs)
+    )
+    found.lstms = [{"op": "BlockLSTM", **asdict(lstm)} for lstm in report.lstms]
+    found.changes = list(map(asdict, report.changes))
     return found
 
 

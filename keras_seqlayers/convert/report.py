@@ -34,7 +34,7 @@ class TensorReport:
         return self.permutation != tuple(range(len(self.permutation)))
 
     def __str__(self) -> str:
-        note = f", the graph's axes {self.permutation}: now batch-first" if self.transposed else ""
+        note = f", the file's axes {self.permutation}: now batch-first" if self.transposed else ""
         return f"{self.name}  {self.dtype} {self.shape}{note}"
 
 

@@ -223,7 +223,10 @@ def cloned_from(outputs: Any) -> Any:
 
 def score(model: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> None:
     """Calls the model's hooks for whichever of a loss and metrics it was compiled with."""
-    if model._compile_loss is not None:
+    # A layer that the call has left unbuilt may be one that a subclass uses for its loss.
+    has_own_loss = type(model).compute_loss is not keras.Model.compute_loss
+    is_built = all(layer.built for layer in model._flatten_layers())
+    if model._compile_loss is not None or (has_own_loss and not is_built):
         model._compute_loss(x, y, y_pred, sample_weight, training=False)
     if model._compile_metrics is not None:
         model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)

@@ -16,7 +16,7 @@ from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step
 from keras_seqlayers.padding.timelines import Layout
 from keras_seqlayers.padding.unwrapped import refuse_padding
 from keras_seqlayers.saved_format import register
-from keras_seqlayers.tagging import Scheme
+from keras_seqlayers.tagging import Scheme, checked_tags
 from keras_seqlayers.types import Shape, Tensor, as_tensor
 
 
@@ -118,7 +118,7 @@ class CRF(SequenceLayer):
 
     def _check_scores(self, shape: Shape) -> int:
         """Returns the number of tags."""
-        count = self.start.shape[0] if self.built else self.tags and len(self.tags)
+        count = self.start.shape[0] if self.built else len(self.tags or ())  # zero if it is open
         if len(shape) != 3 or not shape[2] or shape[2] != (count or shape[2]):
             raise ValueError(
                 f"`sequences` must have shape (batch, time, {count or 'tags'}), with a score for "
@@ -156,16 +156,3 @@ class CRF(SequenceLayer):
     def get_config(self) -> dict[str, Any]:
         own = {"tags": self.tags and list(self.tags), "return_marginals": self.return_marginals}
         return super().get_config() | own
-
-
-def checked_tags(name: str, tags: Any, like: Tensor) -> Tensor:
-    """`tags` as a tensor of the (batch, time) shape that `like` starts with."""
-    tags, shape = as_tensor(tags), tuple(like.shape)[:2]
-    if tuple(tags.shape)[2:] == (1,):
-        tags = ops.squeeze(tags, 2)
-    if not masks.sizes_agree(tuple(tags.shape), shape):
-        raise ValueError(
-            f"`{name}` must have the id of a tag for each step, in the shape {shape}. "
-            f"Received: {name}.shape={tuple(tags.shape)}"
-        )
-    return tags

@@ -7,13 +7,12 @@ import numpy as np
 from keras import ops
 
 from keras_seqlayers import export, faults, internals
-from keras_seqlayers.layers.crf import checked_tags
 from keras_seqlayers.metrics.sequence_metric import Ratio
 from keras_seqlayers.packing import ids_to_front
 from keras_seqlayers.padding import masks
 from keras_seqlayers.saved_format import register
-from keras_seqlayers.tagging import Scheme
-from keras_seqlayers.types import Tensor, as_tensor
+from keras_seqlayers.tagging import Scheme, checked_tags
+from keras_seqlayers.types import Tensor
 
 
 class _Entities(NamedTuple):
@@ -57,7 +56,7 @@ class EntityF1(Ratio):
                 f"Received: y_pred.shape={shape}"
             )
         masks.check_mask(mask, shape, "channels_last")
-        y_true = as_tensor(checked_tags("y_true", y_true, y_pred))
+        y_true = checked_tags("y_true", y_true, y_pred)
         y_pred = export.argmax(y_pred) if len(shape) == 3 else y_pred
         real = ops.greater_equal(y_true, 0) if mask is None else ops.cast(mask, "bool")
         tags = ops.stack([ops.cast(y, "float32") for y in (y_true, y_pred)])

@@ -4,7 +4,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_seqlayers import ctc, faults, internals
+from keras_seqlayers import ctc, export, faults, internals
 from keras_seqlayers.metrics.sequence_metric import Ratio
 from keras_seqlayers.packing import ids_to_front
 from keras_seqlayers.padding import masks, real_steps
@@ -19,13 +19,13 @@ class ErrorRate(Ratio):
     """All insertions, deletions and substitutions, over the length of all labels.
 
     That is the character, word or phone error rate, depending on what a label stands for. `y_true`
-    is a list of rows, or (batch, labels) and padded with the blank or with numbers below zero.
-    `y_pred` is either scores, (batch, time, classes), whose real steps are decoded as by
-    `CTCDecode`, or labels, (batch, labels), with a mask or padded as `y_true` is. `sample_weight`
-    has one number for each row.
+    is (batch, labels), padded with the blank or with numbers below zero. A `Model` also takes it as
+    a list of rows. `y_pred` is either scores, (batch, time, classes), whose real steps are decoded
+    as by `CTCDecode`, or labels that are padded as `y_true` is. It can also be the output of a
+    `CRF`, which has no blank. `sample_weight` has one number for each row.
 
     Args:
-        blank_index: The class of the blank. -1 is the last.
+        blank_index: The class of the blank. -1 is the last class of the scores.
         name: The name of the metric.
 
     Example:
@@ -49,23 +49,21 @@ class ErrorRate(Ratio):
             )
         listed = getattr(real_steps.noted(y_true), "mask", None)
         found = ops.zeros(ops.shape(y_true)[:1], "int32")
-        if len(shape) != 2:
-            ctc.check_scores("y_pred", shape, "channels_last", blank)
-            masks.check_mask(mask, shape, "channels_last")
-            y_pred = ctc.greedy_decode(*ctc.batch_first(y_pred, mask, "channels_last"), blank)
-            found = faults.first_kind(ctc.label_faults(y_true, shape[2], blank, listed))
-            blank, mask = blank % shape[2], None
-
-        def labels(ids: Tensor, real: Tensor | None) -> Tensor:
-            ids = ops.cast(ids, "int32")
-            keep = masks.combine(
-                ids >= 0, real, ops.not_equal(ids, blank) if listed is None else None
-            )
-            ids = ops.pad(ops.where(keep, ids, -1), [(0, 0), (0, 1)], constant_values=-1)
-            return ids_to_front(ids, ids >= 0)
-
-        wanted = labels(y_true, listed)
-        return _edit_distance(labels(y_pred, mask), wanted), _length(wanted), found
+        if real_steps.chain_behind(y_pred) is not None:
+            y_pred = export.argmax(y_pred) if len(shape) == 3 else y_pred
+            wanted = _labels(y_true, mask if listed is None else listed)
+        else:
+            if len(shape) != 2:
+                ctc.check_scores("y_pred", shape, "channels_last", blank)
+                masks.check_mask(mask, shape, "channels_last")
+                y_pred = ctc.greedy_decode(*ctc.batch_first(y_pred, mask, "channels_last"), blank)
+                found = faults.first_kind(ctc.label_faults(y_true, shape[2], blank, listed))
+                blank, mask = blank % shape[2], None
+            if listed is None:  # then the blank is padding, on both sides
+                listed = ops.not_equal(y_true, blank)
+                mask = masks.combine(mask, ops.not_equal(y_pred, blank))
+            wanted = _labels(y_true, listed)
+        return _edit_distance(_labels(y_pred, mask), wanted), _length(wanted), found
 
     def result(self) -> Tensor:
         """With no labels at all, each edit counts as one."""
@@ -74,6 +72,15 @@ class ErrorRate(Ratio):
 
     def get_config(self) -> dict[str, Any]:
         return {"blank_index": self.blank_index, "name": self.name}
+
+
+def _labels(ids: Tensor, real: Tensor | None) -> Tensor:
+    """Each row's labels, and then at least one -1."""
+    ids = ops.cast(ids, "int32")
+    ids = ops.pad(
+        ops.where(masks.combine(ids >= 0, real), ids, -1), [(0, 0), (0, 1)], constant_values=-1
+    )
+    return ids_to_front(ids, ids >= 0)
 
 
 def _length(labels: Tensor) -> Tensor:

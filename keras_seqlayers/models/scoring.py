@@ -205,6 +205,11 @@ class _OverRealSteps:
             with _naming_rows(y_true):
                 values = loss.unreduced(labels, y_pred, sample_weight, source)
             rows, by_step = None, False
+        elif real_steps.chain_behind(y_pred) and keras.backend.is_int_dtype(y_pred.dtype):
+            raise ValueError(
+                f"The loss {self.name!r} cannot train a CRF's tags. Pass `losses.CRF()` itself to "
+                "`compile`, and scale it with `loss_weights` if need be."
+            )
         else:
             reading = self.readings.of(loss, batch)
             values, batch = figures.loss_values(loss, reading, lined_up(batch, reading))

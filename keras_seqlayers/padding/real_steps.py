@@ -69,10 +69,14 @@ _noted: dict[int, RealSteps] = {}
 
 def note(tensor: Tensor, real: RealSteps) -> None:
     """Keeps `real` for as long as `tensor` lives."""
+    _keep(_noted, tensor, real)
+
+
+def _keep(table: dict[int, Any], tensor: Tensor, value: Any) -> None:
     # As an auxiliary result of JAX's gradient, a tensor comes out as its `primal`.
     for each in tensor, getattr(tensor, "primal", tensor):
-        _noted[id(each)] = real
-        weakref.finalize(each, _noted.pop, id(each), None)
+        table[id(each)] = value
+        weakref.finalize(each, table.pop, id(each), None)
 
 
 def noted(tensor: Tensor) -> RealSteps | None:
@@ -90,8 +94,7 @@ _chains: dict[int, Any] = {}
 def note_chain(output: Tensor, chain: Any) -> Tensor:
     """Keeps the paths that a CRF's output was chosen from, for its loss. Returns `output`."""
     if chain is not None:
-        _chains[id(output)] = chain
-        weakref.finalize(output, _chains.pop, id(output), None)
+        _keep(_chains, output, chain)
     return output
 
 

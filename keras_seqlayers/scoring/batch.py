@@ -153,5 +153,6 @@ def check_row_weights(weights: Any, rows: int | None) -> None:
     if not any(masks.sizes_agree(given, shape) for shape in ((), (rows,), (rows, 1))):
         raise ValueError(
             "`sample_weight` must have one number for each row, since the steps have no values "
-            f"of their own here. Received: sample_weight.shape={given}"
+            "of their own here. Nor does `class_weight` apply. "
+            f"Received: sample_weight.shape={given}"
         )

@@ -185,6 +185,25 @@ def test_the_loss_finds_its_layer_in_any_model(make):
     close(model.train_on_batch(*data), np.mean(alone))
 
 
+class OwnLoss(ksl.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.crf = layers.Dense(3), ksl.CRF()
+
+    def call(self, x):
+        return self.dense(x)
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return -ops.mean(self.crf.log_likelihood(y_pred, y))
+
+
+def test_a_crf_that_only_the_loss_uses_is_trained():
+    model = OwnLoss()
+    model.compile(keras.optimizers.Adam(0.1))
+    model.fit(X, TAGS, verbose=0)
+    assert array(model.crf.transitions).all()
+
+
 def test_a_tagger_scores_saves_and_goes_on_training(tmp_path):
     stack = [keras.Input((None, 3)), ksl.BlockLSTM(3), ksl.CRF(tags=NAMES)]
     model = randomise(ksl.Sequential(stack))
@@ -232,6 +251,7 @@ def test_mistakes_are_named():
         (["O", "I-a"], "'I-a' could never occur"),
         (["O", "B-a", "S-a"], "'B-a' could never occur"),
         (["O", "U-a"], "rename"),
+        (["O", "PER"], "must have names in BIO"),
     ]:
         with pytest.raises(ValueError, match=message):
             ksl.CRF(tags=tags)
@@ -239,5 +259,9 @@ def test_mistakes_are_named():
         ksl.CRF(tags=NAMES)(normal(1, 2, 4))
     with pytest.raises(ValueError, match="needs the very output of a `CRF`"):
         ksl.losses.CRF()(np.zeros((1, 2)), ops.zeros((1, 2, 3)))
+    model = ksl.Sequential([keras.Input((None, 3)), ksl.CRF()])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    with pytest.raises(ValueError, match="cannot train a CRF's tags"):
+        model.fit(X, TAGS, verbose=0)
     with pytest.raises(ValueError, match="the id of a tag for each step"):
         built(3).log_likelihood(normal(1, 2, 3), np.eye(3)[[[0, 1]]])

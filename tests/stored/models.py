@@ -19,6 +19,11 @@ import keras
 import numpy as np
 
 import keras_seqlayers as ksl
+from keras_seqlayers.activations import legacy_hard_sigmoid
+from keras_seqlayers.runtime.dl4j_activations import cube, rectified_tanh, slightly_leaky_relu
+from keras_seqlayers.runtime.padded_steps import PaddedSteps
+from keras_seqlayers.runtime.steps_as_rows import StepsAsRows
+from keras_seqlayers.runtime.unbroken_steps import UnbrokenSteps
 
 
 def randomised(model, rng):
@@ -137,7 +142,33 @@ def transcriber(rng):
     return randomised(model, rng), [values.astype("float32")]
 
 
+def tagger_with_crf(rng):
+    """With static features, other activations, and the loss and the metrics of tags."""
+    x, static, names = keras.Input((None, 2)), keras.Input((2,)), ["O", "B-a", "I-a"]
+    steps = ksl.MaskZero()(x)
+    lstm = ksl.BlockLSTM(3, activation="relu", recurrent_activation=legacy_hard_sigmoid)
+    scores = lstm(steps + ksl.RepeatOverTime()([static, steps]))
+    model = ksl.Model([x, static], [ksl.CRF(tags=names)(scores), scores])
+    metrics = [[ksl.metrics.EntityF1(names), ksl.metrics.ErrorRate()], None]
+    model.compile("sgd", [ksl.losses.CRF(), None], metrics=metrics)
+    model.optimizer.build(model.trainable_variables)
+    values = rng.normal(size=(3, 6, 2)) * (rng.random((3, 6, 1)) < 0.7)
+    return randomised(model, rng), [values.astype("float32"), rng.random((3, 2), "float32")]
+
+
+def parts_of_imports(rng):
+    """What models from Keras 1 and 2 and from Deeplearning4j hold."""
+    x = y = keras.Input((None, 2))
+    mask = keras.ops.any(keras.ops.not_equal(x, 0), axis=-1)
+    for function in slightly_leaky_relu, cube, rectified_tanh:
+        y = y + keras.layers.Activation(function)(x)
+    y = StepsAsRows()(StepsAsRows()(UnbrokenSteps()([y, mask])), like=x)
+    model = ksl.Model([x], PaddedSteps("previous")([y, mask]), is_import=True)
+    return model, [np.pad(rng.normal(size=(3, 3, 2)), [(0, 0), (1, 2), (0, 0)]).astype("float32")]
+
+
 MODELS = [
+    *(tagger_with_crf, parts_of_imports),
     *(tagger, gates, imported_loops, imported_whole_batch, converted, residual_images),
     *(imported_constants, imported_embedding, converted_with_a_value, transcriber),
 ]

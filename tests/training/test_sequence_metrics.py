@@ -98,8 +98,14 @@ def test_error_rate_decodes_scores_and_is_saved(options, tmp_path):
     close(scores(reloaded(model, tmp_path), x, wanted, batch_size=20)[1], rate(wanted, given))
 
 
-def test_in_a_list_the_tag_zero_is_a_label():
+@pytest.mark.parametrize("is_soft", [False, True])
+def test_a_crf_has_no_blank(is_soft):
     gold, guess = gold_and_guess(3)
-    model = ksl.Sequential([keras.Input((None, 3)), ksl.CRF()])
-    model.compile(loss=ksl.losses.CRF(), metrics=[ksl.metrics.ErrorRate()])
-    close(model.test_on_batch([np.eye(3)[row] for row in guess], gold)[1], rate(gold, guess))
+    x, stack = (
+        [np.eye(3)[row] for row in guess],
+        [ksl.MaskZero(), ksl.CRF(return_marginals=is_soft)],
+    )
+    model = ksl.Sequential([keras.Input((None, 3)), *stack])
+    model.compile(keras.optimizers.SGD(0.0), ksl.losses.CRF(), metrics=[ksl.metrics.ErrorRate()])
+    for data in (x, gold), (pad(x), pad(gold)):
+        close(model.train_on_batch(*data)[1], rate(gold, guess))

@@ -63,7 +63,8 @@ def _checked_padding(
         raise unsupported("MaskZeroLayer with a bidirectional SimpleRnn from before 1.0.0-beta7")
     place = "before a real step" if may_run_on else "between real steps"
     builder.note("padding", f"A row with a masked step {place} is an error, or NaN under XLA")
-    return UnbrokenSteps(mask_value, from_start=may_run_on, name=builder.named("padding"))(x)
+    real = keras.ops.any(keras.ops.not_equal(x, mask_value), axis=-1)
+    return UnbrokenSteps(may_run_on, name=builder.named("padding"))([x, real])
 
 
 def _bidirectional(builder: Builder, part: Part, x: Any, name: str) -> Bidirectional:

@@ -20,9 +20,9 @@ _FIRST_FIELD = re.compile(r"(?:\s|#[^\n]*\n)*+(\w+)\s*[:{<]")
 _LOOKALIKES = {
     rb"version https://git-lfs": "a Git LFS pointer, not the model. Fetch it with `git lfs pull`",
     rb"\n*<!DOCTYPE": "a web page, not the model. Download the raw file",
-    rb"\x89HDF": "an HDF5 file, not a TensorFlow graph",
+    rb"\x89HDF": "an HDF5 file, not a TensorFlow graph. Use `import_model`",
     rb".{4}TFL3": "a TensorFlow Lite model, not a TensorFlow graph",
-    rb"PK\x03\x04": "a zip archive. Unpack it; or, if it is a .keras file, Keras itself loads it",
+    rb"PK\x03\x04": "a zip archive. Unpack it; or, if Deeplearning4j wrote it, use `import_model`",
     rb".{257}ustar(  )?\x00|.{148}[0-7]{6}\x00 ": "a tar archive. Unpack it first",
     rb"\x1f\x8b\x08": "a gzip archive. Unpack it first",
     rb"BZh[1-9]1AY&SY": "a bzip2 archive. Unpack it first",

@@ -1,4 +1,4 @@
-"""Checks an imported model against TensorFlow."""
+"""Checks an imported model against TensorFlow, or against saved outputs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import keras
 
 from keras_seqlayers.convert.errors import naming
+from keras_seqlayers.convert.formats import format_of, import_model
 from keras_seqlayers.convert.prepare.load import load_prepared
+from keras_seqlayers.convert.verify.saved_outputs import compare_saved
 
 TOLERANCE = 1e-4
 
@@ -25,9 +27,13 @@ def verify_import(
     TensorFlow runs the file's own nodes, with only the changes that `import_report.changes`
     lists, and never an op that has an effect. The model runs through `predict`.
 
+    A file of Keras 1 or 2 or of Deeplearning4j cannot be run here. For one of those, `data` must
+    hold the inputs and the outputs that its framework gave, in the layout that the model has. They
+    are named as in the report, or else `in0`, `in1` and so on, and `out0`, `out1` and so on.
+
     Args:
-        model: What `import_tf_graph` returned, or that model saved and loaded again.
-        source: As given to `import_tf_graph`.
+        model: What the import returned, or that model saved and loaded again.
+        source: As given to the import.
         data: Arrays in the graph's own layout, by tensor name or in order. By default two
             batches are generated, with valid ids and lengths.
         tolerance: A value may differ by this times `abs(value) + min(1, largest value)`.
@@ -48,8 +54,11 @@ def verify_import(
         >>> max(verify_import(model, "examples/adder/model.pb").values()) < 1e-4
         True
     """
-    from keras_seqlayers.convert.verify.comparison import compare  # imports TensorFlow
-
     with naming(source):
+        if format_of(source) != "TensorFlow":
+            imported = model if hasattr(model, "import_report") else import_model(source, **options)
+            return compare_saved(model, imported.import_report, data, tolerance)
+        from keras_seqlayers.convert.verify.comparison import compare  # imports TensorFlow
+
         prepared = load_prepared(source, **options)
         return compare(model, prepared, data, tolerance, batch_first)

@@ -2,6 +2,13 @@
 
 import numpy as np
 
+from keras_seqlayers.convert.errors import GraphImportError
+
+
+def check_tolerance(tolerance: float) -> None:
+    if not 0 <= tolerance < 1:
+        raise GraphImportError(f"`tolerance` must be at least 0 and below 1. Received: {tolerance}")
+
 
 def difference(found: np.ndarray, wanted: np.ndarray, tolerance: float) -> tuple[float, bool]:
     """The largest absolute difference, and whether every value is close enough."""

@@ -12,7 +12,7 @@ from keras_seqlayers.convert.importer import convert_graph
 from keras_seqlayers.convert.prepare.pipeline import Prepared
 from keras_seqlayers.convert.report import ImportReport
 from keras_seqlayers.convert.verify import samples
-from keras_seqlayers.convert.verify.closeness import difference
+from keras_seqlayers.convert.verify.closeness import check_tolerance, difference
 from keras_seqlayers.convert.verify.diagnosis import Diagnosis
 from keras_seqlayers.convert.verify.prediction import Arrays, predict
 from keras_seqlayers.convert.verify.reference import Reference, RejectedInputError
@@ -31,8 +31,7 @@ def compare(
     model: keras.Model, prepared: Prepared, data: Any, tolerance: float, batch_first: bool
 ) -> dict[str, float]:
     """The largest difference in each output. Raises if one is too large."""
-    if not 0 <= tolerance < 1:
-        raise GraphImportError(f"`tolerance` must be at least 0 and below 1. Received: {tolerance}")
+    check_tolerance(tolerance)
     graph, reference = prepared.graph, Reference(prepared.ledger)
     report = getattr(model, "import_report", None)
     report = report or convert_graph(graph, batch_first=batch_first)[1]

@@ -100,7 +100,7 @@ def _forward(*arguments: Any) -> Any:
 
 def _backward(saved: Any, upstream: tuple[Tensor, State]) -> Any:
     weights, dx, initial = _gradients(saved[0], upstream, saved[1])
-    return Cell(*weights, form=saved[0][0].form), dx, None, initial
+    return Cell(*weights)._replace(form=saved[0][0].form), dx, None, initial
 
 
 def _by_equations(cell: Cell, x: Tensor, real: Tensor, state: State) -> Any:

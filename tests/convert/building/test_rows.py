@@ -32,7 +32,7 @@ def test_time_major_becomes_batch_first():
     assert report.rows_independent
     assert str(report).splitlines()[:2] == [
         "Inputs:",
-        "  in0:0  float32 (None, None, 4), the graph's axes (1, 0, 2): now batch-first",
+        "  in0:0  float32 (None, None, 4), the file's axes (1, 0, 2): now batch-first",
     ]
 
 

@@ -12,13 +12,12 @@ import io
 import multiprocessing
 import os
 import re
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-
-import keras_seqlayers_launcher
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
@@ -88,9 +87,17 @@ def write(build, size, path):
 def convert(path):
     """Returns the seconds that it took, and the most memory that this process has held."""
     start = time.perf_counter()
-    words = ["convert", str(path), str(path.with_suffix(".keras")), "--overwrite"]
+    sys.argv = [
+        "keras-seqlayers",
+        "convert",
+        str(path),
+        str(path.with_suffix(".keras")),
+        "--overwrite",
+    ]
     with contextlib.redirect_stdout(io.StringIO()) as log, contextlib.redirect_stderr(log):
-        failed = keras_seqlayers_launcher.main(words)
+        from keras_seqlayers.__main__ import main
+
+        failed = main()
     if failed:
         raise RuntimeError(log.getvalue())
     peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())

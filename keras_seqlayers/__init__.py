@@ -1,6 +1,10 @@
 """Padding-safe sequence layers for Keras 3, and an importer for old LSTM models."""
 
-from keras_seqlayers import activations, losses, metrics
+from keras_seqlayers import launch  # noqa: F401  (before Keras is imported)
+
+# isort: split
+
+from keras_seqlayers import activations, losses, metrics, padding_rules
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.formats import import_model
 from keras_seqlayers.convert.importer import import_tf_graph
@@ -22,7 +26,7 @@ from keras_seqlayers.models.conversion import from_keras
 from keras_seqlayers.models.model import Model
 from keras_seqlayers.models.sequential import Sequential
 from keras_seqlayers.padding.errors import PaddingError
-from keras_seqlayers.padding.real_steps import mask_of
+from keras_seqlayers.padding.masks.real_steps import mask_of
 
 __all__ = [
     "CRF",
@@ -47,6 +51,7 @@ __all__ = [
     "losses",
     "mask_of",
     "metrics",
+    "padding_rules",
     "use_accelerators",
     "verify_import",
 ]

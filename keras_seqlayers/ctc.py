@@ -12,8 +12,9 @@ from keras import ops
 from keras_seqlayers import export
 from keras_seqlayers.faults import Label
 from keras_seqlayers.packing import ids_to_front, real_first, take_steps
-from keras_seqlayers.padding import masks, real_steps
-from keras_seqlayers.padding.formats import mask_format, reformat, reformat_shape
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.masks import real_steps
+from keras_seqlayers.padding.masks.formats import mask_format, reformat, reformat_shape
 from keras_seqlayers.types import Shape, Tensor
 
 _TOLERANCE = 0.02  # wide enough for a softmax in bfloat16

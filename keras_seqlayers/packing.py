@@ -6,7 +6,7 @@ from keras import ops
 from keras_seqlayers.types import Tensor
 
 
-def places(mask: Tensor) -> Tensor:
+def packed_positions(mask: Tensor) -> Tensor:
     """For each step of a (batch, time) mask, where it goes. Padding goes behind the real steps."""
     counts = ops.cast(mask, "int32")
     so_far, steps = ops.cumsum(counts, axis=1), ops.arange(ops.shape(mask)[1], dtype="int32")
@@ -15,9 +15,9 @@ def places(mask: Tensor) -> Tensor:
 
 
 def real_first(mask: Tensor) -> Tensor:
-    """The inverse of `places`: the positions of each row's real steps, and then of the others."""
+    """Its inverse: the positions of each row's real steps, and then of the others."""
     # In floats, which every runtime can sort. They are exact up to 2**24 steps.
-    return ops.cast(ops.argsort(ops.cast(places(mask), "float32"), axis=1), "int32")
+    return ops.cast(ops.argsort(ops.cast(packed_positions(mask), "float32"), axis=1), "int32")
 
 
 def take_steps(tensor: Tensor, indices: Tensor, batch_axis: int, time_axis: int) -> Tensor:
@@ -53,7 +53,10 @@ class Packing:
     def __init__(self, real: Tensor) -> None:
         mask = ops.transpose(ops.squeeze(real, 2))
         self._batch, self.lengths = ops.shape(mask)[0], ops.sum(ops.cast(mask, "int32"), axis=1)
-        self._targets, self._sources = ops.transpose(places(mask)), ops.transpose(real_first(mask))
+        self._targets, self._sources = (
+            ops.transpose(packed_positions(mask)),
+            ops.transpose(real_first(mask)),
+        )
 
     def to_front(self, sequence: Tensor) -> Tensor:
         return self.take(sequence, self._sources)

@@ -28,10 +28,9 @@ def run(capsys, tmp_path, monkeypatch):
 
 
 def launch(*words):
-    code = "import sys, keras_seqlayers_launcher as launcher; sys.exit(launcher.main())"
     environment = {key: value for key, value in os.environ.items() if not key.startswith("TF_")}
     return subprocess.run(
-        [sys.executable, "-c", code, *map(str, words)],
+        [sys.executable, "-m", "keras_seqlayers", *map(str, words)],
         capture_output=True,
         text=True,
         env=environment,

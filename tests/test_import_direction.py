@@ -1,6 +1,7 @@
 """The package's modules import one way."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ PARTS = [
     *("cli", "convert", "models", "runtime", "losses", "metrics", "scoring", "layers", "ctc"),
     *("crf", "padding", "lstm", "loops", "packing", "faults", "export"),
 ]
+PADDING = ["unwrapped", "boundary", "planner", "custom", "rules", "plan", "masks"]
 STAGES = [
     *(
         "inspection",
@@ -55,7 +57,10 @@ def within(name, *packages):
     return any(f"{name}.".startswith(f"{package}.") for package in packages)
 
 
-@pytest.mark.parametrize("order", [PARTS, [f"convert.{part}" for part in STAGES]])
+@pytest.mark.parametrize(
+    "order",
+    [PARTS, [f"padding.{part}" for part in PADDING], [f"convert.{part}" for part in STAGES]],
+)
 def test_no_part_imports_an_earlier_one(order):
     for index, part in enumerate(order):
         earlier = order[:index]
@@ -82,7 +87,7 @@ def test_only_the_importer_and_the_accelerators_import_a_backend():
     allowed = {"tensorflow": ["convert", "lstm", "loops", "export"], "jax": others}
     for backend in "tensorflow", "jax":
         allowed[backend] = [*allowed[backend], "models.accelerators"]
-    allowed["torch"] = [*others, "padding.on_torch"]
+    allowed["torch"] = [*others, "padding.masks.on_torch"]
     for backend, parts in allowed.items():
         modules = {module for module, name in IMPORTS if within(name, backend)}
         assert [module for module in modules if not within(module, *parts)] == []
@@ -91,3 +96,12 @@ def test_only_the_importer_and_the_accelerators_import_a_backend():
 def test_one_package_holds_all_that_is_private_to_keras():
     modules = (module for module, name in IMPORTS if within(name, "keras.src"))
     assert {module.partition(".")[0] for module in modules} == {"internals"}
+
+
+def test_no_modules_import_one_another_in_a_circle():
+    modules = {module.removesuffix(".__init__") for module, _ in IMPORTS}
+    graph = {module: set() for module in modules}
+    for module, name in IMPORTS:
+        importer = module.removesuffix(".__init__")
+        graph[importer] |= {name if name in modules else name.rpartition(".")[0]} - {importer}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 100

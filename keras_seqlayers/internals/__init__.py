@@ -8,7 +8,7 @@ from keras.src.models.functional import Functional
 
 from keras_seqlayers.internals.graphs import (
     OUTER_TRAINING_WINS,
-    Node,
+    KerasNode,
     check_inputs,
     declared_inputs,
     flat_inputs,

@@ -10,7 +10,7 @@ from keras.src.models.functional import Functional
 OUTER_TRAINING_WINS = keras.version().split(".")[:2] == ["3", "15"]
 
 
-class Node(NamedTuple):
+class KerasNode(NamedTuple):
     """One call in a Functional graph."""
 
     op: Any
@@ -19,13 +19,13 @@ class Node(NamedTuple):
     outputs: list[keras.KerasTensor]
 
 
-def node_of(tensor: keras.KerasTensor) -> Node | None:
+def node_of(tensor: keras.KerasTensor) -> KerasNode | None:
     """The call that gives a symbolic tensor, unless it is an input."""
     op, index, _ = getattr(tensor, "_keras_history", None) or (None, 0, 0)
     if op is None or isinstance(op, keras.layers.InputLayer):
         return None
     node = op._inbound_nodes[index]
-    return Node(op, node.arguments.args, node.arguments.kwargs, node.outputs)
+    return KerasNode(op, node.arguments.args, node.arguments.kwargs, node.outputs)
 
 
 def source_of(tensor: keras.KerasTensor) -> Any:

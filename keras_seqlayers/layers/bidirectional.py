@@ -9,9 +9,9 @@ from keras.layers import Layer
 from keras_seqlayers import export, internals
 from keras_seqlayers.layers.wrapper import Container, check_layer, serialize_inner, symbolic_like
 from keras_seqlayers.padding.masks import check_mask
+from keras_seqlayers.padding.plan.steps import Site, Step
+from keras_seqlayers.padding.plan.stock import input_format
 from keras_seqlayers.padding.rules.recurrent import MERGES, both_directions, join
-from keras_seqlayers.padding.steps import Site, Step
-from keras_seqlayers.padding.stock import input_format
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.types import Shape, Tensor
 
@@ -102,7 +102,7 @@ class Bidirectional(Container):
         kwargs = {key: value for key, value in given.items() if value is not None}
         return self.run(sequences, sequences_mask if mask is None else mask, training, kwargs)
 
-    def follow_time(self, site: Site) -> Step:
+    def padding_rule(self, site: Site) -> Step:
         return both_directions(site)
 
     def _arguments(self, state: Any, lengths: Any) -> list[tuple[Layer, Any]]:

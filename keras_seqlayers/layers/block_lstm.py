@@ -10,7 +10,8 @@ from keras_seqlayers import export, internals, lstm
 from keras_seqlayers.layers import lstm_checks as checks
 from keras_seqlayers.layers.lstm_base import LSTMBase
 from keras_seqlayers.layers.sequence_layer import SequenceLayer
-from keras_seqlayers.padding.formats import (
+from keras_seqlayers.padding.masks import attach_mask, check_mask, combine
+from keras_seqlayers.padding.masks.formats import (
     AXES,
     check_data_format,
     length_mask,
@@ -18,11 +19,10 @@ from keras_seqlayers.padding.formats import (
     reformat,
     reformat_shape,
 )
-from keras_seqlayers.padding.given_masks import narrowing
-from keras_seqlayers.padding.masks import attach_mask, check_mask, combine
-from keras_seqlayers.padding.meeting import require_axes
-from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Spec, Step
-from keras_seqlayers.padding.timelines import Layout
+from keras_seqlayers.padding.plan.alignment import require_axes
+from keras_seqlayers.padding.plan.given_masks import narrowing
+from keras_seqlayers.padding.plan.steps import Call, Fill, Needs, Site, Spec, Step
+from keras_seqlayers.padding.plan.timelines import Layout
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.types import Shape, Tensor
 
@@ -213,10 +213,10 @@ class BlockLSTM(LSTMBase, SequenceLayer):
         if self.return_gates:
             sequence, state = lstm.run_with_gates(*arguments)
         else:
-            needs = lstm.Needs(
+            wanted = lstm.Wanted(
                 bool(training), self.return_sequences, self.return_state or self.stateful
             )
-            sequence, state = lstm.run(*arguments, needs)
+            sequence, state = lstm.run(*arguments, wanted)
         for variable, value in zip(self.states or [], state, strict=False):
             variable.assign(ops.stop_gradient(value))
 
@@ -266,7 +266,7 @@ class BlockLSTM(LSTMBase, SequenceLayer):
             return sequence
         return attach_mask(sequence, reformat(real, "time_major", mask_format(self.data_format)))
 
-    def follow_time(self, site: Site) -> Step:
+    def padding_rule(self, site: Site) -> Step:
         """The layer takes padding as it comes, so it needs only to be handed the mask."""
         batch_axis, time_axis = AXES[self.data_format]
         require_axes(site, site.x, batch_axis, [time_axis])

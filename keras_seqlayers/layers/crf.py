@@ -9,12 +9,13 @@ from keras import ops
 from keras_seqlayers import export, faults
 from keras_seqlayers.crf import IMPOSSIBLE, Chain
 from keras_seqlayers.layers.sequence_layer import SequenceLayer
-from keras_seqlayers.padding import masks, real_steps
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.boundary import blank_value
-from keras_seqlayers.padding.meeting import require_axes
-from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step
-from keras_seqlayers.padding.timelines import Layout
-from keras_seqlayers.padding.unwrapped import refuse_padding
+from keras_seqlayers.padding.masks import real_steps
+from keras_seqlayers.padding.plan.alignment import require_axes
+from keras_seqlayers.padding.plan.steps import Call, Fill, Needs, Site, Step
+from keras_seqlayers.padding.plan.timelines import Layout
+from keras_seqlayers.padding.unwrapped.lost_masks import refuse_padding
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.tagging import Scheme, checked_tags
 from keras_seqlayers.types import Shape, Tensor, as_tensor
@@ -126,7 +127,7 @@ class CRF(SequenceLayer):
             )
         return shape[2]
 
-    def follow_time(self, site: Site) -> Step:
+    def padding_rule(self, site: Site) -> Step:
         """The layer takes padding as it comes, so it needs only to be handed the mask."""
         require_axes(site, site.x, 0, [1])
         layout = site.x.layout.home

@@ -8,11 +8,11 @@ from keras import ops
 from keras_seqlayers import ctc, export, faults
 from keras_seqlayers.layers.lstm_checks import check_lengths
 from keras_seqlayers.layers.sequence_layer import SequenceLayer
-from keras_seqlayers.padding.formats import AXES, check_data_format, length_mask
 from keras_seqlayers.padding.masks import check_mask, combine
-from keras_seqlayers.padding.meeting import require_axes
-from keras_seqlayers.padding.probabilities import holds_logits
-from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step
+from keras_seqlayers.padding.masks.formats import AXES, check_data_format, length_mask
+from keras_seqlayers.padding.plan.alignment import require_axes
+from keras_seqlayers.padding.plan.steps import Call, Fill, Needs, Site, Step
+from keras_seqlayers.padding.rules.probabilities import holds_logits
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.types import Shape, Tensor
 
@@ -123,7 +123,7 @@ class CTCDecode(SequenceLayer):
         if lengths is not None:
             check_lengths(lengths, steps, batch)
 
-    def follow_time(self, site: Site) -> Step:
+    def padding_rule(self, site: Site) -> Step:
         """The layer takes padding as it comes, so it needs only to be handed the mask."""
         batch_axis, time_axis = AXES[self.data_format]
         require_axes(site, site.x, batch_axis, [time_axis])

@@ -10,11 +10,10 @@ from keras.layers import Layer
 from keras_seqlayers.layers.wrapper import Wrapper, resolve_format, symbolic_like
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.boundary import blank_value
-from keras_seqlayers.padding.formats import AXES
-from keras_seqlayers.padding.meeting import require_axes
-from keras_seqlayers.padding.rules.reductions import define_remaining, remaining
-from keras_seqlayers.padding.run import Run
-from keras_seqlayers.padding.steps import (
+from keras_seqlayers.padding.masks.formats import AXES
+from keras_seqlayers.padding.plan.alignment import require_axes
+from keras_seqlayers.padding.plan.run import Run
+from keras_seqlayers.padding.plan.steps import (
     Call,
     Fill,
     Needs,
@@ -23,8 +22,9 @@ from keras_seqlayers.padding.steps import (
     substitute,
     tensors_in,
 )
-from keras_seqlayers.padding.stock import first_format, stages
-from keras_seqlayers.padding.timelines import Layout, Timeline
+from keras_seqlayers.padding.plan.stock import first_format, stages
+from keras_seqlayers.padding.plan.timelines import Layout, Timeline
+from keras_seqlayers.padding.rules.reductions import define_remaining, remaining
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.types import Tensor
 
@@ -63,7 +63,7 @@ class LastTimeStep(Wrapper):
         if len(getattr(layer, "outputs", None) or [0]) == 1 and _ends_time(layer):
             raise self._no_sequence_error("one that removes the time axis")
 
-    def follow_time(self, site: Site) -> Step:
+    def padding_rule(self, site: Site) -> Step:
         inner = (
             None if self.layer is None else site.planner.plan(self.layer, site.args, site.kwargs)
         )

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_seqlayers.padding.formats import reformat_shape
 from keras_seqlayers.padding.masks import sizes_agree
+from keras_seqlayers.padding.masks.formats import reformat_shape
 from keras_seqlayers.types import Shape
 
 _OWN_LOOP = "Leave it out: the fastest way to run is chosen at each call."

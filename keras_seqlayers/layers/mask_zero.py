@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 from numbers import Integral, Real
 from typing import Any
@@ -13,13 +12,13 @@ from keras.layers import Layer
 
 from keras_seqlayers.layers.wrapper import Wrapper, resolve_format
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.formats import AXES
-from keras_seqlayers.padding.given_masks import Narrowing, narrowing
-from keras_seqlayers.padding.plans import Plan, settled
-from keras_seqlayers.padding.run import Run
-from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Spec, Step, substitute
-from keras_seqlayers.padding.stock import stages
-from keras_seqlayers.padding.timelines import GIVEN, Layout
+from keras_seqlayers.padding.masks.formats import AXES
+from keras_seqlayers.padding.plan.given_masks import Narrowing, narrowing
+from keras_seqlayers.padding.plan.plans import Plan, settled
+from keras_seqlayers.padding.plan.run import Run
+from keras_seqlayers.padding.plan.steps import Call, Fill, Needs, Site, Spec, Step, substitute
+from keras_seqlayers.padding.plan.stock import stages
+from keras_seqlayers.padding.plan.timelines import GIVEN, Layout
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.types import Tensor
 
@@ -122,7 +121,7 @@ class MaskZero(Wrapper):
             return None
         return masks.steps_other_than(value, first, self._axes)
 
-    def follow_time(self, site: Site) -> Step:
+    def padding_rule(self, site: Site) -> Step:
         specs = tree.flatten(site.args[0])
         values = {
             s: v for s, v in zip(specs, self._values(site.args[0]), strict=True) if v is not None
@@ -173,13 +172,12 @@ class MaskZero(Wrapper):
         if self.layer is None:
             self.check_no_arguments(site.kwargs)
             return None, partners
-        planner = replace(site.planner, meetings=[])
+        planner, earlier = site.planner, len(site.planner.alignments)
         plan = planner.plan(self.layer, *substitute((site.args, site.kwargs), renamed))
-        site.planner.meetings += planner.meetings
         own = {spec: narrowings[spec].after.timelines[self._axes[1]] for spec in renamed}
-        for meeting in (each for each in planner.meetings if each[0].grid is GIVEN):
+        for alignment in (each for each in planner.alignments[earlier:] if each[0].grid is GIVEN):
             met = [
-                spec for spec in own if any(own[spec] in timeline.sources for timeline in meeting)
+                spec for spec in own if any(own[spec] in timeline.sources for timeline in alignment)
             ]
             group = list(dict.fromkeys(other for spec in met for other in partners[spec]))
             partners |= dict.fromkeys(group, group)

@@ -7,9 +7,9 @@ from keras import ops, tree
 
 from keras_seqlayers.layers.sequence_layer import SequenceLayer
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.meeting import require_axes
-from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step
-from keras_seqlayers.padding.timelines import Layout
+from keras_seqlayers.padding.plan.alignment import require_axes
+from keras_seqlayers.padding.plan.steps import Call, Fill, Needs, Site, Step
+from keras_seqlayers.padding.plan.timelines import Layout
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.types import Shape, Tensor
 
@@ -60,7 +60,7 @@ class RepeatOverTime(SequenceLayer):
     def usable_rank(self, tensor: Tensor, mask: Tensor | None, index: int) -> int | None:
         return len(mask.shape) if index and mask is not None else None
 
-    def follow_time(self, site: Site) -> Step:
+    def padding_rule(self, site: Site) -> Step:
         vector, sequence = site.args[0]
         require_axes(site, sequence, 0, [1])
         if vector.layout.timelines:

@@ -8,15 +8,16 @@ from keras import ops, tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.layers.lstm_checks import check_lengths
-from keras_seqlayers.padding import masks, nested, unwrapped, upstream
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.boundary import Boundary, carries_mask
 from keras_seqlayers.padding.errors import describe
-from keras_seqlayers.padding.formats import AXES, length_mask, mask_axes, mask_format
-from keras_seqlayers.padding.plans import activity_loss
-from keras_seqlayers.padding.run import is_in_plan
-from keras_seqlayers.padding.steps import Site, Step, tensors_in
-from keras_seqlayers.padding.stock import entry_padding_value
-from keras_seqlayers.padding.timelines import BATCH, GIVEN, Axis, Layout, Timeline
+from keras_seqlayers.padding.masks.formats import AXES, length_mask, mask_axes, mask_format
+from keras_seqlayers.padding.plan.plans import activity_loss
+from keras_seqlayers.padding.plan.run import is_in_plan
+from keras_seqlayers.padding.plan.steps import Site, Step, tensors_in
+from keras_seqlayers.padding.plan.stock import entry_padding_value
+from keras_seqlayers.padding.plan.timelines import BATCH, GIVEN, Axis, Layout, Timeline
+from keras_seqlayers.padding.unwrapped import lost_masks, nested_models, upstream
 from keras_seqlayers.saved_format import VersionedLayer
 from keras_seqlayers.types import Tensor
 
@@ -33,7 +34,7 @@ class SequenceLayer(VersionedLayer):
         super().__init__(**kwargs)
         self._boundary = Boundary()
 
-    def follow_time(self, site: Site) -> Step:
+    def padding_rule(self, site: Site) -> Step:
         """The layer's rule: what it does with time, and how it runs inside a wrapper."""
         raise NotImplementedError
 
@@ -61,7 +62,7 @@ class SequenceLayer(VersionedLayer):
         self._check_numpy_lengths(inputs, kwargs.get("sequence_length"))
         if any(isinstance(x, keras.KerasTensor) for x in tree.flatten(inputs)):
             return self._call_in_graph(inputs, kwargs)
-        if (lost := nested.mask_in_nested_model(self)) is not None:
+        if (lost := nested_models.mask_in_nested_model(self)) is not None:
             kwargs["mask"] = lost
         if self.format_version > 1 and not is_in_plan():
             self._check_custom_code(inputs, kwargs)
@@ -71,7 +72,7 @@ class SequenceLayer(VersionedLayer):
             outputs = self._call_and_charge(inputs, kwargs)
         for output in tree.flatten(outputs):
             if (mask := masks.mask_of(output)) is not None:
-                masks.vouch_for(output, mask)
+                masks.note_zero_padded(output, mask)
         return outputs
 
     def _check_custom_code(self, inputs: Any, kwargs: dict[str, Any]) -> None:
@@ -84,10 +85,10 @@ class SequenceLayer(VersionedLayer):
         if any(masks.any_mask_of(x) is not None for x in tensors):
             return
         if any(each is not None for each in given):
-            unwrapped.note_given_mask(grid)
+            lost_masks.note_given_mask(grid)
         elif entry_padding_value(self, is_masked=True) is None:
             finder = None if entry_padding_value(self) is None else self
-            unwrapped.refuse_lost_mask(describe(self), tensors[0], grid, finder)
+            lost_masks.refuse_lost_mask(describe(self), tensors[0], grid, finder)
 
     def keras_arguments(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keyword arguments in the form that `call` takes."""
@@ -118,7 +119,7 @@ class SequenceLayer(VersionedLayer):
             self.usable_rank(x, mask, index)
             for index, (x, mask) in enumerate(zip(tensors, given, strict=True))
         ]
-        gives = self._boundary.entry(self, self.follow_time, arguments, ranks).plan.gives
+        gives = self._boundary.entry(self, self.padding_rule, arguments, ranks).plan.gives
         timelines = upstream.followed(sequences[self.sequence_index]).layout.timelines.values()
         grid = next((timeline.grid for timeline in timelines), GIVEN)
         for output, layout, axes in zip(

@@ -8,10 +8,10 @@ from keras.layers import Layer
 
 from keras_seqlayers.layers.wrapper import Wrapper, check_layer
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.formats import AXES, mask_format, reformat_shape
+from keras_seqlayers.padding.masks.formats import AXES, mask_format, reformat_shape
+from keras_seqlayers.padding.plan.steps import Site, Step, is_tensor
+from keras_seqlayers.padding.plan.stock import entry_padding_value, input_format
 from keras_seqlayers.padding.rules.merging import Merging, check_rows, real_by_value
-from keras_seqlayers.padding.steps import Site, Step, is_tensor
-from keras_seqlayers.padding.stock import entry_padding_value, input_format
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.types import Shape, Tensor
 
@@ -63,7 +63,7 @@ class TimeDistributedFF(Wrapper):
         step = [axis for axis in range(rank) if axis not in axes]
         return [*axes, *step[input_format(self.layer) == "channels_first" :]]
 
-    def follow_time(self, site: Site) -> Step:
+    def padding_rule(self, site: Site) -> Step:
         return Merging(site, self.data_format, self.mask_zero).step()
 
     def run(self, inputs: Any, mask: Any, training: bool | None, kwargs: dict[str, Any]) -> Any:

@@ -11,10 +11,10 @@ from keras_seqlayers import internals
 from keras_seqlayers.layers.sequence_layer import SequenceLayer
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.errors import PaddingError
-from keras_seqlayers.padding.formats import AXES, check_data_format, mask_format
-from keras_seqlayers.padding.steps import tensors_in
-from keras_seqlayers.padding.stock import certain_format, input_format
-from keras_seqlayers.padding.timelines import GIVEN, Grid
+from keras_seqlayers.padding.masks.formats import AXES, check_data_format, mask_format
+from keras_seqlayers.padding.plan.steps import tensors_in
+from keras_seqlayers.padding.plan.stock import certain_format, input_format
+from keras_seqlayers.padding.plan.timelines import GIVEN, Grid
 from keras_seqlayers.types import Shape, Tensor
 
 _OWN_ARGUMENTS = ("mask", "training", "layer_options")
@@ -40,7 +40,7 @@ class Container(SequenceLayer):
         ]
         for sequence, its_mask in zip(sequences, given, strict=False):
             self.check_mask(sequence, its_mask)
-        return self._boundary.run(self, self.follow_time, (inputs, kwargs), given, training)
+        return self._boundary.run(self, self.padding_rule, (inputs, kwargs), given, training)
 
     def check_mask(self, sequence: Tensor, mask: Tensor | None) -> None:
         if mask is None:

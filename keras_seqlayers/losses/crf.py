@@ -7,8 +7,9 @@ from keras import ops
 
 from keras_seqlayers import internals
 from keras_seqlayers.losses.row_loss import RowLoss, Source
-from keras_seqlayers.padding import masks, real_steps
-from keras_seqlayers.padding.unwrapped import refuse_padding
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.masks import real_steps
+from keras_seqlayers.padding.unwrapped.lost_masks import refuse_padding
 from keras_seqlayers.saved_format import PACKAGE
 from keras_seqlayers.tagging import checked_tags
 from keras_seqlayers.types import Tensor

@@ -7,10 +7,11 @@ from keras import ops, tree
 
 from keras_seqlayers import ctc, export, faults, internals
 from keras_seqlayers.losses.row_loss import RowLoss, Source
-from keras_seqlayers.padding import masks, real_steps
-from keras_seqlayers.padding.formats import check_data_format
-from keras_seqlayers.padding.probabilities import gives_logits
-from keras_seqlayers.padding.unwrapped import refuse_padding
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.masks import real_steps
+from keras_seqlayers.padding.masks.formats import check_data_format
+from keras_seqlayers.padding.rules.probabilities import gives_logits
+from keras_seqlayers.padding.unwrapped.lost_masks import refuse_padding
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.types import Tensor
 

@@ -2,14 +2,14 @@
 
 from keras_seqlayers.lstm.accelerators import rules_out_xla, run, run_with_gates, use_accelerators
 from keras_seqlayers.lstm.equations import Cell, Form, Gates, State
-from keras_seqlayers.lstm.needs import Needs
+from keras_seqlayers.lstm.wanted import Wanted
 
 __all__ = [
     "Cell",
     "Form",
     "Gates",
-    "Needs",
     "State",
+    "Wanted",
     "rules_out_xla",
     "run",
     "run_with_gates",

@@ -8,27 +8,27 @@ from keras_seqlayers import export
 from keras_seqlayers.loops import scan_in_blocks
 from keras_seqlayers.lstm import portable
 from keras_seqlayers.lstm.equations import Cell, Form, State, select
-from keras_seqlayers.lstm.needs import Needs
+from keras_seqlayers.lstm.wanted import Wanted
 from keras_seqlayers.packing import Packing
 from keras_seqlayers.types import Tensor
 
 
 def run(
-    cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, wanted: Wanted
 ) -> tuple[Tensor | None, State]:
     """`portable.run`, with no more in its loop than the caller needs."""
     export.refuse_old_opset()
     cleared = portable.cleared(x, real)
-    if real is not None and needs.sequence and not needs.final_c:
+    if real is not None and wanted.sequence and not wanted.final_c:
         # Moving the steps once costs less than choosing at each whether to hold the state.
         y, final = _packed(cell, cleared, real, state)
     else:
-        y, final = _loop(cell, cleared, real, state, needs.sequence)
+        y, final = _loop(cell, cleared, real, state, wanted.sequence)
     if export.target() is not export.Target.ONNX or not _suits_onnx(cell):
         return y, final
     from keras_seqlayers.lstm import onnx_op
 
-    return onnx_op.offer(cell, x, real, state, ops.zeros((0,)) if y is None else y, final, needs)
+    return onnx_op.offer(cell, x, real, state, ops.zeros((0,)) if y is None else y, final, wanted)
 
 
 def _packed(cell: Cell, x: Tensor, real: Tensor, state: State) -> tuple[Tensor, State]:

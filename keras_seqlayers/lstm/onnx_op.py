@@ -14,7 +14,7 @@ from tf2onnx.handler import tf_op
 
 from keras_seqlayers import export
 from keras_seqlayers.lstm.equations import Cell, State
-from keras_seqlayers.lstm.needs import Needs
+from keras_seqlayers.lstm.wanted import Wanted
 from keras_seqlayers.packing import Packing
 from keras_seqlayers.types import Tensor
 
@@ -23,7 +23,13 @@ _GATES, _PEEPHOLES = [0, 3, 1, 2], [0, 2, 1]  # ONNX has them in the order i, o,
 
 
 def offer(
-    cell: Cell, x: Tensor, real: Tensor | None, state: State, y: Tensor, final: State, needs: Needs
+    cell: Cell,
+    x: Tensor,
+    real: Tensor | None,
+    state: State,
+    y: Tensor,
+    final: State,
+    wanted: Wanted,
 ) -> tuple[Tensor | None, State]:
     """`y` and `final`, which the loop has computed from the other arguments."""
     _register()
@@ -41,14 +47,14 @@ def offer(
     if cell.peephole is not None:
         arguments.append(tf.reshape(tf.gather(cell.peephole, _PEEPHOLES), (1, -1)))
     # The op gives its outputs packed, with an axis for the direction.
-    y = y if packing is None or not needs.sequence else packing.to_front(y)
+    y = y if packing is None or not wanted.sequence else packing.to_front(y)
     results = [tf.expand_dims(y, 1), *(part[None] for part in final)]
     y, h, c = _carried(results, arguments)
     started = lengths[:, None] > 0  # for an empty row the op gives zeros
     final = State(
         *(export.where(started, a[0, :batch], b) for a, b in zip((h, c), state, strict=True))
     )
-    if not needs.sequence:
+    if not wanted.sequence:
         return None, final
     y = tf.squeeze(y, 1)
     return y[:, :batch] if packing is None else packing.to_places(y), final

@@ -7,7 +7,8 @@ from keras import ops
 from keras_seqlayers import ctc, export, faults, internals
 from keras_seqlayers.metrics.sequence_metric import Ratio
 from keras_seqlayers.packing import ids_to_front
-from keras_seqlayers.padding import masks, real_steps
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.masks import real_steps
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.types import Tensor, as_tensor
 

@@ -7,9 +7,10 @@ from keras import ops
 
 from keras_seqlayers import internals
 from keras_seqlayers.metrics.sequence_metric import SequenceMetric
-from keras_seqlayers.padding import masks, real_steps
-from keras_seqlayers.padding.formats import check_data_format, mask_axes, mask_format
-from keras_seqlayers.padding.real_steps import RealSteps
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.masks import real_steps
+from keras_seqlayers.padding.masks.formats import check_data_format, mask_axes, mask_format
+from keras_seqlayers.padding.masks.real_steps import RealSteps
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.scoring.batch import BY_STEP, Batch
 from keras_seqlayers.scoring.figures import update_metric

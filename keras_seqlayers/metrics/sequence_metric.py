@@ -7,8 +7,9 @@ import keras
 from keras import ops, tree
 
 from keras_seqlayers import faults, internals
-from keras_seqlayers.padding import masks, real_steps
-from keras_seqlayers.padding.unwrapped import refuse_padding
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.masks import real_steps
+from keras_seqlayers.padding.unwrapped.lost_masks import refuse_padding
 from keras_seqlayers.scoring.batch import check_row_weights
 from keras_seqlayers.types import Tensor, as_tensor
 

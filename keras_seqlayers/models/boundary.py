@@ -8,11 +8,12 @@ from keras import ops, tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.models.step import SameLength, current_step
-from keras_seqlayers.padding import masks, real_steps
-from keras_seqlayers.padding.boundary import Boundary, Entry
-from keras_seqlayers.padding.real_steps import RealSteps
-from keras_seqlayers.padding.run import Run
-from keras_seqlayers.padding.timelines import GIVEN, Layout, Timeline
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.boundary import Boundary, CachedPlan
+from keras_seqlayers.padding.masks import real_steps
+from keras_seqlayers.padding.masks.real_steps import RealSteps
+from keras_seqlayers.padding.plan.run import Run
+from keras_seqlayers.padding.plan.timelines import GIVEN, Layout, Timeline
 from keras_seqlayers.types import Tensor
 
 
@@ -26,7 +27,7 @@ def mask_on(tensor: Tensor, given: Tensor | None) -> Tensor | RealSteps | None:
 
 class ModelBoundary(Boundary):
     def finish(
-        self, run: Run, entry: Entry, given: Sequence[Any], outputs: Any, results: list[Tensor]
+        self, run: Run, entry: CachedPlan, given: Sequence[Any], outputs: Any, results: list[Tensor]
     ) -> None:
         inputs = {
             timeline: mask.masks[axis] if isinstance(mask, RealSteps) else mask
@@ -40,8 +41,8 @@ class ModelBoundary(Boundary):
             if result is not None and len(result.shape) and (rows is not None or layout.timelines):
                 real_steps.note(result, _real_in(run, y, layout, rows, inputs))
         if (step := current_step()) and internals.is_dry_run():
-            for meeting in entry.plan.site.planner.meetings:
-                places = filter(None, (step.place_of(_followed(t, inputs)) for t in meeting))
+            for alignment in entry.plan.site.planner.alignments:
+                places = filter(None, (step.place_of(_followed(t, inputs)) for t in alignment))
                 step.demands += [SameLength(*one, other) for other, one in pairwise(places)]
 
 

@@ -19,10 +19,10 @@ from keras_seqlayers.models.sequential import Sequential
 from keras_seqlayers.models.traits import overrides
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.errors import PaddingError, describe
-from keras_seqlayers.padding.graphs import nodes_before
+from keras_seqlayers.padding.plan.graphs import nodes_before
+from keras_seqlayers.padding.plan.steps import Spec
+from keras_seqlayers.padding.plan.stock import extends_ours, stock_class
 from keras_seqlayers.padding.planner import Planner
-from keras_seqlayers.padding.steps import Spec
-from keras_seqlayers.padding.stock import stock_class
 
 _MODEL_METHODS = {
     *("call", "train_step", "test_step", "predict_step"),
@@ -198,7 +198,7 @@ def _is_standard(lstm: layers.LSTM) -> bool:
 def _acts_row_by_row(layer: Any) -> bool:
     """Whether one call on all steps gives what Keras's call on each step does."""
     return all(
-        (stock_class(part) or hasattr(part, "follow_time") or _is_plain_graph(part))
+        (stock_class(part) or extends_ours(part) or _is_plain_graph(part))
         and not isinstance(part, layers.BatchNormalization | layers.ActivityRegularization)
         and not (part.activity_regularizer or getattr(part, "stateful", False))
         for part in (layer, *internals.sublayers(layer))

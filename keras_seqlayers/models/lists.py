@@ -13,9 +13,9 @@ from keras_seqlayers.lstm.accelerators import expecting_rows
 from keras_seqlayers.models import accelerators, batching, traits
 from keras_seqlayers.models.data import Data, Sizes
 from keras_seqlayers.models.step import Padded, SameLength, Step, map_padded, padded_in
+from keras_seqlayers.padding.custom.sandbox import leaving_no_trace
 from keras_seqlayers.padding.errors import PaddingError
-from keras_seqlayers.padding.opaque.sandbox import leaving_no_trace
-from keras_seqlayers.padding.stock import inner_padding_value
+from keras_seqlayers.padding.plan.stock import inner_padding_value
 
 DEFAULT_BATCH_SIZE = 32  # Keras's
 _JOINED_ON_TORCH = 4

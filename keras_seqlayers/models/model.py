@@ -19,13 +19,15 @@ from keras_seqlayers.models.lists import run_callbacks
 from keras_seqlayers.models.step import current_step, map_padded
 from keras_seqlayers.models.trainer import Trainer
 from keras_seqlayers.models.traits import overrides
-from keras_seqlayers.padding import masks, real_steps, steps
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.boundary import span_of
-from keras_seqlayers.padding.graphs import plan_model
-from keras_seqlayers.padding.opaque.inner_calls import all_real
-from keras_seqlayers.padding.opaque.rule import plan_opaque
-from keras_seqlayers.padding.stock import inner_padding_value
-from keras_seqlayers.padding.timelines import Layout
+from keras_seqlayers.padding.custom.inner_calls import all_real
+from keras_seqlayers.padding.custom.rule import plan_custom
+from keras_seqlayers.padding.masks import real_steps
+from keras_seqlayers.padding.plan import steps
+from keras_seqlayers.padding.plan.graphs import plan_model
+from keras_seqlayers.padding.plan.stock import inner_padding_value
+from keras_seqlayers.padding.plan.timelines import Layout
 from keras_seqlayers.saved_format import register
 
 
@@ -99,11 +101,11 @@ class Model(Trainer):
             is_plain = not any(spans) and inner_padding_value(self) is None
             if (
                 is_plain
-                or self._boundary.entry(self, plan_opaque, (inputs, options), spans).plan.is_plain
+                or self._boundary.entry(self, plan_custom, (inputs, options), spans).plan.is_plain
             ):
                 return self._noted(call(*args, **kwargs))
             return self._noted(
-                self._boundary.run(self, plan_opaque, (inputs, options), found, training)
+                self._boundary.run(self, plan_custom, (inputs, options), found, training)
             )
 
         return functools.wraps(call)(protected)
@@ -215,7 +217,7 @@ class Functional(Model, internals.Functional):
         return sorted(super().layers, key=lambda layer: places.get(layer.name, 0))
 
     @property
-    def follow_time(self) -> steps.Rule:
+    def padding_rule(self) -> steps.Rule:
         if self.is_import:
             raise AttributeError("An import runs as a plain Functional model does.")
         return self._plan

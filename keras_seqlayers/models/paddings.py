@@ -8,10 +8,14 @@ import numpy as np
 from keras import tree
 
 from keras_seqlayers import internals
-from keras_seqlayers.padding import trial
-from keras_seqlayers.padding.formats import AXES
-from keras_seqlayers.padding.graphs import nodes_before
-from keras_seqlayers.padding.stock import entry_padding_value, inner_padding_value, input_format
+from keras_seqlayers.padding.custom import trial
+from keras_seqlayers.padding.masks.formats import AXES
+from keras_seqlayers.padding.plan.graphs import nodes_before
+from keras_seqlayers.padding.plan.stock import (
+    entry_padding_value,
+    inner_padding_value,
+    input_format,
+)
 
 # An odd count and an even one move a stride's windows differently.
 _COUNTS = {"right": (1, 6), "left": (1, 4), "middle": (3,)}

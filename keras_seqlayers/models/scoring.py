@@ -13,8 +13,9 @@ from keras_seqlayers.losses.row_loss import RowLoss
 from keras_seqlayers.metrics.sequence_metric import SequenceMetric
 from keras_seqlayers.models.step import current_step
 from keras_seqlayers.models.targets import lined_up, real_in_output
-from keras_seqlayers.padding import masks, real_steps
-from keras_seqlayers.padding.real_steps import RealSteps
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.masks import real_steps
+from keras_seqlayers.padding.masks.real_steps import RealSteps
 from keras_seqlayers.scoring import figures, readings
 from keras_seqlayers.scoring.batch import BY_STEP, Batch, Reading
 from keras_seqlayers.scoring.figures import Total

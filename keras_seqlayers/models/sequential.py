@@ -9,7 +9,7 @@ from keras_seqlayers import internals
 from keras_seqlayers.models.columns import Column
 from keras_seqlayers.models.model import Model
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.steps import Site, Step
+from keras_seqlayers.padding.plan.steps import Site, Step
 from keras_seqlayers.saved_format import register
 
 
@@ -96,7 +96,7 @@ class Sequential(Model):
         for layer in keras.Input(shape[1:], dtype=dtype), *reversed(layers):
             self.add(layer, rebuild=layer is layers[0])
 
-    def follow_time(self, site: Site) -> Step:
+    def padding_rule(self, site: Site) -> Step:
         return self._plan(site)
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:

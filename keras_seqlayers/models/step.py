@@ -4,8 +4,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from keras_seqlayers.padding import masks, real_steps
-from keras_seqlayers.padding.real_steps import RealSteps
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.masks import real_steps
+from keras_seqlayers.padding.masks.real_steps import RealSteps
 from keras_seqlayers.types import Tensor, as_tensor
 
 

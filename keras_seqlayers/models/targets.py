@@ -9,10 +9,11 @@ import numpy as np
 from keras import ops, tree
 
 from keras_seqlayers.models.step import current_step
-from keras_seqlayers.packing import places, take_steps
-from keras_seqlayers.padding import masks, real_steps
+from keras_seqlayers.packing import packed_positions, take_steps
+from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.errors import PaddingError
-from keras_seqlayers.padding.real_steps import RealSteps
+from keras_seqlayers.padding.masks import real_steps
+from keras_seqlayers.padding.masks.real_steps import RealSteps
 from keras_seqlayers.scoring.batch import Batch, Reading
 from keras_seqlayers.types import Tensor
 
@@ -63,7 +64,7 @@ def _lined_up(batch: Batch, tensor: Tensor) -> Tensor:
         if extent is real.follows.get(its_axis) and size is not None and size == tensor.shape[axis]:
             continue
         if len(extent.shape) == 2:
-            result = take_steps(result, ops.minimum(places(extent), last), 0, axis)
+            result = take_steps(result, ops.minimum(packed_positions(extent), last), 0, axis)
         else:
             steps = ops.arange(ops.shape(extent)[-1], dtype="int32")
             result = ops.take(result, ops.minimum(steps, last), axis)

@@ -13,12 +13,13 @@ from keras import ops, tree
 from keras_seqlayers import internals
 from keras_seqlayers.models.model import Model
 from keras_seqlayers.models.paddings import Padding
-from keras_seqlayers.padding import masks, trial
-from keras_seqlayers.padding.graphs import nodes_before
-from keras_seqlayers.padding.opaque.guards import intercepted
-from keras_seqlayers.padding.opaque.sandbox import leaving_no_trace
-from keras_seqlayers.padding.steps import tensors_in
-from keras_seqlayers.padding.stock import has_own_rule
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.custom import trial
+from keras_seqlayers.padding.custom.guards import intercepted
+from keras_seqlayers.padding.custom.sandbox import leaving_no_trace
+from keras_seqlayers.padding.plan.graphs import nodes_before
+from keras_seqlayers.padding.plan.steps import tensors_in
+from keras_seqlayers.padding.plan.stock import is_ours
 
 
 @dataclass
@@ -108,7 +109,7 @@ def outputs_of(model: Any, x: Any) -> Any:
         if graph is None or _fits(graph, x):
             return model(x, training=False)
         # Its layers may well take a length that its `Input` rules out.
-        if has_own_rule(model):
+        if is_ours(model):
             return model.call(x, training=False)
         return _run_nodes(graph, x, lambda op, args, kwargs: op(*args, **kwargs))
 
@@ -119,7 +120,7 @@ def trace(model: Any, x: Any) -> Trace:
     with leaving_no_trace(model), contextlib.suppress(Exception):
         if graph is None:
             intercepted(model, result.record)(x, training=False)
-        elif has_own_rule(model):
+        elif is_ours(model):
             nodes = nodes_before(graph.outputs, lambda _: False)
             probe = Model(
                 graph.inputs,
@@ -138,7 +139,7 @@ def _run_nodes(graph: Any, inputs: Any, call: Callable[..., Any]) -> Any:
     """Runs a graph as Keras would, but for any length, and with nested graphs opened."""
 
     def run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-        inner = None if has_own_rule(op) else internals.graph_of(op)
+        inner = None if is_ours(op) else internals.graph_of(op)
         return _run_nodes(inner, args[0], call) if inner else call(op, args, kwargs)
 
     return internals.run_graph(graph, inputs, lambda op: partial(run, op))

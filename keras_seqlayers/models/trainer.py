@@ -19,7 +19,7 @@ from keras_seqlayers.models.lists import Job
 from keras_seqlayers.models.step import Padded, Step, current_step, map_padded
 from keras_seqlayers.models.traits import overrides
 from keras_seqlayers.models.trimming import trimming_job
-from keras_seqlayers.padding import real_steps
+from keras_seqlayers.padding.masks import real_steps
 from keras_seqlayers.runtime.graph_ops import GraphOps
 
 

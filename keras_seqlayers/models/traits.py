@@ -9,11 +9,11 @@ from keras import layers
 
 from keras_seqlayers import internals
 from keras_seqlayers.models.step import Step
-from keras_seqlayers.padding.graphs import nodes_before
-from keras_seqlayers.padding.opaque.sandbox import Outcome, Sandbox, in_isolation
+from keras_seqlayers.padding.custom.sandbox import Outcome, Sandbox, in_isolation
+from keras_seqlayers.padding.plan.graphs import nodes_before
+from keras_seqlayers.padding.plan.steps import LAYER_RULES, OP_RULES
+from keras_seqlayers.padding.plan.stock import is_ours, is_stock_activation, stock_class
 from keras_seqlayers.padding.rules import stepwise, stock
-from keras_seqlayers.padding.steps import LAYER_RULES, OP_RULES
-from keras_seqlayers.padding.stock import has_own_rule, is_stock_activation, stock_class
 from keras_seqlayers.types import as_tensor
 
 # These fit together with other layers only at some lengths, such as even ones.
@@ -39,7 +39,7 @@ def _operations(model: Any) -> Iterator[Any]:
             yield from (op for op in graph.operations if not isinstance(op, keras.Layer))
 
 
-def _nodes(model: Any) -> list[internals.Node]:
+def _nodes(model: Any) -> list[internals.KerasNode]:
     graphs = filter(None, map(internals.graph_of, (model, *internals.sublayers(model))))
     return [node for graph in graphs for node in nodes_before(graph.outputs, lambda _: False)]
 
@@ -47,7 +47,7 @@ def _nodes(model: Any) -> list[internals.Node]:
 def _keeps_rows_apart(op: Any) -> bool:
     """Whether its class and its options alone show that."""
     cls = stock_class(op)
-    if has_own_rule(op) or type(op).__module__.startswith("keras_seqlayers.padding."):
+    if is_ours(op) or type(op).__module__.startswith("keras_seqlayers.padding."):
         return True
     if not isinstance(op, keras.Layer):
         is_entrywise = cls and OP_RULES.get(cls.__name__) is stepwise.broadcast

@@ -17,9 +17,9 @@ from keras_seqlayers.models.data import Data
 from keras_seqlayers.models.lists import DEFAULT_BATCH_SIZE, Job
 from keras_seqlayers.models.step import map_padded, padded_in
 from keras_seqlayers.padding.boundary import blank_value
-from keras_seqlayers.padding.graphs import nodes_before
-from keras_seqlayers.padding.stock import padding_value, stock_class
-from keras_seqlayers.padding.timelines import GIVEN, Layout
+from keras_seqlayers.padding.plan.graphs import nodes_before
+from keras_seqlayers.padding.plan.stock import padding_value, stock_class
+from keras_seqlayers.padding.plan.timelines import GIVEN, Layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +138,7 @@ def _keeps_steps(output: keras.KerasTensor, layout: Layout) -> bool:
     return free == [0, 1] and list(layout.timelines) == [1] and layout.timelines[1].grid is GIVEN
 
 
-def _masks_steps(node: internals.Node, rank: int) -> bool:
+def _masks_steps(node: internals.KerasNode, rank: int) -> bool:
     if type(node.op) is MaskZero:
         return node.op.mask_axes(rank)[:2] == [0, 1] and node.op.data_format == "channels_last"
     return (stock_class(node.op), rank) in ((keras.layers.Masking, 3), (keras.layers.Embedding, 2))

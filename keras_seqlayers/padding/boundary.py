@@ -9,14 +9,14 @@ from keras import backend, ops, tree
 from keras_seqlayers import export, internals
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.errors import warn_of_old_file
-from keras_seqlayers.padding.given_masks import Narrowing, axes_for_mask, batch_first
+from keras_seqlayers.padding.masks.real_steps import RealSteps, chain_behind, note_chain
+from keras_seqlayers.padding.plan.given_masks import Narrowing, axes_for_mask, batch_first
+from keras_seqlayers.padding.plan.plans import Plan
+from keras_seqlayers.padding.plan.run import Run, in_plan
+from keras_seqlayers.padding.plan.steps import Fill, Site, Spec, Step, is_tensor, tensors_in
+from keras_seqlayers.padding.plan.stock import extends_ours, stages
+from keras_seqlayers.padding.plan.timelines import Layout
 from keras_seqlayers.padding.planner import Planner
-from keras_seqlayers.padding.plans import Plan
-from keras_seqlayers.padding.real_steps import RealSteps, chain_behind, note_chain
-from keras_seqlayers.padding.run import Run, in_plan
-from keras_seqlayers.padding.steps import Fill, Site, Spec, Step, is_tensor, tensors_in
-from keras_seqlayers.padding.stock import stages
-from keras_seqlayers.padding.timelines import Layout
 from keras_seqlayers.types import Tensor
 
 _MOST_PLANS = 64
@@ -26,7 +26,7 @@ Span = int | tuple[int, ...] | None
 
 
 @dataclass
-class Entry:
+class CachedPlan:
     """A plan for a layer's own call, and for each of its tensors the spec and the mask's place."""
 
     plan: Plan
@@ -38,7 +38,7 @@ class Boundary:
     """Runs a layer by its own rule, and keeps the plans that it has made for that."""
 
     def __init__(self) -> None:
-        self._entries: dict[Any, Entry] = {}
+        self._entries: dict[Any, CachedPlan] = {}
         # Of the latest run's flat outputs: the layouts, and which were given a Keras mask.
         self.latest: Sequence[Layout] = ()
         self.carries: Sequence[bool] = ()
@@ -50,7 +50,7 @@ class Boundary:
         arguments: tuple[Any, dict[str, Any]],
         spans: Sequence[Span],
         is_hypothetical: bool = False,
-    ) -> Entry:
+    ) -> CachedPlan:
         """The plan for `(inputs, kwargs)`, given the span of the mask on each tensor among them.
 
         A hypothetical one only shows where time would go, and refuses nothing.
@@ -91,7 +91,7 @@ class Boundary:
         return tree.pack_sequence_as(outputs, results)
 
     def finish(
-        self, run: Run, entry: Entry, given: Sequence[Any], outputs: Any, results: list[Tensor]
+        self, run: Run, entry: CachedPlan, given: Sequence[Any], outputs: Any, results: list[Tensor]
     ) -> None:
         """A subclass's last look at a run. `results` are the flat `outputs`, as they leave it."""
 
@@ -127,7 +127,7 @@ def _plan(
     arguments: Any,
     spans: Sequence[Span],
     is_hypothetical: bool,
-) -> Entry:
+) -> CachedPlan:
     made: dict[int, Spec] = {}
     narrowings = []
     tensors = tensors_in(arguments)
@@ -144,7 +144,7 @@ def _plan(
     site = Site(planner, layer, (inputs,), kwargs)
     # The layer's own `__call__` adds its activity loss.
     plan = Plan(site, replace(rule(site), fill=Fill.ANYTHING), charges=False)
-    return Entry(plan, [made[id(tensor)] for tensor in tensors], narrowings)
+    return CachedPlan(plan, [made[id(tensor)] for tensor in tensors], narrowings)
 
 
 def _enter(run: Run, layer: Any, tensor: Tensor, mask: Tensor, narrowing: Narrowing) -> None:
@@ -154,7 +154,7 @@ def _enter(run: Run, layer: Any, tensor: Tensor, mask: Tensor, narrowing: Narrow
     run.masks |= scratch.masks
     run.sequences_seen += scratch.sequences_seen
     run.borrowed[id(tensor)] = tensor
-    if masks.vouched_mask(tensor) is mask:
+    if masks.mask_of_zero_padded(tensor) is mask:
         run.note_zeroed(tensor, narrowing.after)
     else:
         run.suspect[id(tensor)] = tensor
@@ -193,4 +193,4 @@ def carries_mask(layer: Any, layout: Layout, dtype: Any) -> bool:
     if span is None or len(span) < layout.rank or not backend.is_float_dtype(dtype):
         return span is not None
     last = stages(getattr(layer, "layer", layer))[-1:]
-    return hasattr(layer, "merges_time") or not last or hasattr(last[0], "follow_time")
+    return hasattr(layer, "merges_time") or not last or extends_ours(last[0])

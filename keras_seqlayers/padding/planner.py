@@ -10,12 +10,12 @@ from keras import tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.padding import rules
+from keras_seqlayers.padding.custom.rule import plan_custom
 from keras_seqlayers.padding.errors import PaddingError, describe, warn_of_old_file
-from keras_seqlayers.padding.given_masks import plan_given_masks
-from keras_seqlayers.padding.graphs import plan_graph
-from keras_seqlayers.padding.opaque.rule import plan_opaque
-from keras_seqlayers.padding.plans import Plan
-from keras_seqlayers.padding.steps import (
+from keras_seqlayers.padding.plan.given_masks import plan_given_masks
+from keras_seqlayers.padding.plan.graphs import plan_graph
+from keras_seqlayers.padding.plan.plans import Plan
+from keras_seqlayers.padding.plan.steps import (
     LAYER_RULES,
     OP_RULES,
     Call,
@@ -26,13 +26,13 @@ from keras_seqlayers.padding.steps import (
     Spec,
     Step,
 )
-from keras_seqlayers.padding.stock import (
-    has_own_rule,
+from keras_seqlayers.padding.plan.stock import (
     is_stock_activation,
     makes_masks,
+    states_rule,
     stock_class,
 )
-from keras_seqlayers.padding.timelines import BATCH, Grid, Layout, Timeline
+from keras_seqlayers.padding.plan.timelines import BATCH, Grid, Layout, Timeline
 
 
 @dataclass
@@ -42,14 +42,14 @@ class Planner:
     Attributes:
         tolerate: If given, it gets the message of each refusal, and the call runs unprotected.
         is_unwrapped: Whether the plans only show what Keras will do, and are never run.
-        meetings: The timelines that have been lined up with one another so far.
+        alignments: The timelines that have been lined up with one another so far.
         masking: The layers so far that mask steps, by their values or as they are told.
     """
 
     tolerate: Callable[[str], None] | None = None
     outer_training_wins: bool = False
     is_unwrapped: bool = False
-    meetings: list[Sequence[Timeline]] = field(default_factory=list)
+    alignments: list[Sequence[Timeline]] = field(default_factory=list)
     masking: list[Any] = field(default_factory=list)
 
     def plan(
@@ -72,9 +72,11 @@ class Planner:
             planner.tolerate(str(error))
             return Plan(site, _unprotected(site))
 
-    def opaque(self, site: Site) -> Step:
-        """For a rule that meets a case which only a trial can settle."""
-        return plan_opaque(site)
+    def by_trial(self, site: Site) -> Step:
+        return plan_custom(site)
+
+    def inside_graph(self) -> "Planner":
+        return replace(self, outer_training_wins=internals.OUTER_TRAINING_WINS)
 
 
 def by_keyword(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple, dict]:
@@ -91,8 +93,8 @@ def by_keyword(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tu
 
 def _rule_for(site: Site) -> Rule:
     op = site.op
-    if has_own_rule(op):
-        return op.follow_time
+    if states_rule(op):
+        return op.padding_rule
     if internals.graph_of(op) is not None:
         return plan_graph
     if hasattr(op, "mask_sources") and (
@@ -107,7 +109,7 @@ def _rule_for(site: Site) -> Rule:
         return found if found in rules.ALWAYS else _plain
     if found is None and cls and isinstance(op, keras.Layer):
         return rules.stock.unclassified
-    return found or plan_opaque
+    return found or plan_custom
 
 
 def _plain(site: Site) -> Step:

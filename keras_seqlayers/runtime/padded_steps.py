@@ -7,9 +7,9 @@ from keras import ops
 
 from keras_seqlayers.packing import real_first, take_steps
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.given_masks import narrowing
-from keras_seqlayers.padding.steps import Call, Needs, Site, Step
-from keras_seqlayers.padding.timelines import Layout
+from keras_seqlayers.padding.plan.given_masks import narrowing
+from keras_seqlayers.padding.plan.steps import Call, Needs, Site, Step
+from keras_seqlayers.padding.plan.timelines import Layout
 from keras_seqlayers.saved_format import VersionedLayer, register
 from keras_seqlayers.types import Tensor
 
@@ -47,7 +47,7 @@ class PaddedSteps(VersionedLayer):
     def compute_mask(self, inputs: list[Tensor], mask: Any = None) -> Tensor | None:
         return inputs[1] if self.keep_mask else None
 
-    def follow_time(self, site: Site) -> Step:
+    def padding_rule(self, site: Site) -> Step:
         sequence, mask, *_ = site.args[0]
         takes = {spec: spec.layout.home for spec in site.specs}
         if not self.keep_mask:

@@ -10,7 +10,7 @@ from keras import ops
 from keras_seqlayers import internals
 from keras_seqlayers.packing import merge_leading
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.real_steps import RealSteps
+from keras_seqlayers.padding.masks.real_steps import RealSteps
 from keras_seqlayers.padding.rules.merging import StandIn
 from keras_seqlayers.types import Tensor
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_seqlayers.padding import masks, real_steps
-from keras_seqlayers.padding.real_steps import RealSteps
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.masks import real_steps
+from keras_seqlayers.padding.masks.real_steps import RealSteps
 from keras_seqlayers.scoring.batch import Batch, Reading
 from keras_seqlayers.types import Tensor, as_tensor
 

@@ -8,10 +8,11 @@ import keras
 import numpy as np
 from keras import backend, ops, tree
 
-from keras_seqlayers.padding import real_steps, trial
+from keras_seqlayers.padding.custom import trial
+from keras_seqlayers.padding.custom.sandbox import in_isolation
 from keras_seqlayers.padding.errors import PaddingError
-from keras_seqlayers.padding.opaque.sandbox import in_isolation
-from keras_seqlayers.padding.real_steps import RealSteps
+from keras_seqlayers.padding.masks import real_steps
+from keras_seqlayers.padding.masks.real_steps import RealSteps
 from keras_seqlayers.scoring import figures
 from keras_seqlayers.scoring.batch import BY_STEP, Batch, Reading
 from keras_seqlayers.scoring.figures import is_stock

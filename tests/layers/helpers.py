@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from keras import ops
 
-from keras_seqlayers.padding.formats import reformat_shape
 from keras_seqlayers.padding.masks import mask_of, with_mask
+from keras_seqlayers.padding.masks.formats import reformat_shape
 
 FORMATS = ["channels_last", "channels_first", "time_major"]
 ORDERS = {"channels_last": (0, 1, 2), "channels_first": (0, 2, 1), "time_major": (1, 0, 2)}

@@ -18,9 +18,9 @@ FEATURES, UNITS = 2, 3
 @pytest.fixture(autouse=True)
 def _warm_from_the_start(request, monkeypatch):
     if BACKEND == "tensorflow" and "compiled_rows" not in request.fixturenames:
-        from keras_seqlayers.lstm.accelerators import warmth
+        from keras_seqlayers.lstm.accelerators import compile_cost
 
-        monkeypatch.setattr(warmth, "_WORTH_COMPILING", 0)
+        monkeypatch.setattr(compile_cost, "_WORTH_COMPILING", 0)
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def results_and_gradients(run, extras, masked=True):
 
 
 def accelerator(training=True):
-    return lambda *arguments: lstm.run(*arguments, lstm.Needs(gradients=training))
+    return lambda *arguments: lstm.run(*arguments, lstm.Wanted(gradients=training))
 
 
 def tensors(arrays):
@@ -108,7 +108,7 @@ def test_leaving_out_the_final_cell_state_changes_nothing_else(pattern):
 
         return partial_run
 
-    fast = without_c(lambda *arguments: lstm.run(*arguments, lstm.Needs(final_c=False)))
+    fast = without_c(lambda *arguments: lstm.run(*arguments, lstm.Wanted(final_c=False)))
     arrays = real, _, _, (x, h, c, *weights) = tensors(
         make_arrays(np.random.default_rng(0), 12, 9, pattern, False)
     )
@@ -229,4 +229,4 @@ def test_inference_in_several_blocks():
     )
     arguments = lstm.Cell(*weights, keep, 0.8), x, real, lstm.State(h, c)
     with torch.no_grad():
-        assert_close(lstm.run(*arguments, lstm.Needs()), portable.run(*arguments))
+        assert_close(lstm.run(*arguments, lstm.Wanted()), portable.run(*arguments))

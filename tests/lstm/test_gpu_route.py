@@ -35,7 +35,7 @@ def on_a_gpu(request):
 @pytest.mark.parametrize("masked", [True, False])
 def test_outputs_and_gradients_equal_the_portable_code(masked, on_a_gpu):
     (run, calls), rng = on_a_gpu, np.random.default_rng(0)
-    fast = compiled(results_and_gradients(lambda *a: run(*a, lstm.Needs()), False, masked))
+    fast = compiled(results_and_gradients(lambda *a: run(*a, lstm.Wanted()), False, masked))
     slow = compiled(results_and_gradients(portable.run, False, masked))
     for pattern in ("full", "right", "left", "holes", "empty")[: None if masked else 1]:
         arrays = tensors(make_arrays(rng, 5, 6, pattern, False))
@@ -49,7 +49,7 @@ def test_half_precision_stays_narrow_and_finite(on_a_gpu):
         make_arrays(np.random.default_rng(0), 5, 6, "holes", False)
     )
     state, narrow = lstm.State(h, c), [ops.cast(each, "float16") for each in (x, *weights[:2])]
-    y, final = run(lstm.Cell(*narrow[1:], weights[2]), narrow[0], real, state, lstm.Needs())
+    y, final = run(lstm.Cell(*narrow[1:], weights[2]), narrow[0], real, state, lstm.Wanted())
     expected = portable.run(lstm.Cell(*weights), x, real, state)
     assert_close([ops.cast(y, "float32"), final], expected, 1e-2)
     assert final.c.dtype == c.dtype

@@ -13,7 +13,7 @@ if keras.backend.backend() != "torch":
 
 import torch
 
-from keras_seqlayers.padding import on_torch
+from keras_seqlayers.padding.masks import on_torch
 
 REAL = torch.tensor(normal(8, 64, 1) > 0)
 

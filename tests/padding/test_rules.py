@@ -10,9 +10,9 @@ import pytest
 from keras import layers, ops
 
 import keras_seqlayers as ksl
-from keras_seqlayers.padding import stock
 from keras_seqlayers.padding.masks import mask_of
-from keras_seqlayers.padding.steps import LAYER_RULES, OP_RULES
+from keras_seqlayers.padding.plan import stock
+from keras_seqlayers.padding.plan.steps import LAYER_RULES, OP_RULES
 from tests.layers.helpers import array, close, normal
 from tests.padding.random_graphs import without_initializers
 
@@ -341,7 +341,7 @@ NEWER = {"FloatPower", "Mosaic", "TernaryDense"} if keras.version().startswith("
 
 
 def test_every_stock_layer_is_classified():
-    assert layer_names() - set(LAYER_RULES) - stock.OPAQUE == set()
+    assert layer_names() - set(LAYER_RULES) - stock.HOLD_CUSTOM_CODE == set()
 
 
 def test_every_rule_names_something_in_keras():

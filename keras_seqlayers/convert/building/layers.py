@@ -5,10 +5,10 @@ from typing import Any
 
 import keras
 
-from keras_seqlayers.convert.building.masks import Mask
+from keras_seqlayers.convert.building.masks import LengthMask
 from keras_seqlayers.convert.building.names import Names, scope_of, shared_scope
 from keras_seqlayers.convert.building.programs import ProgramWriter
-from keras_seqlayers.convert.folds.native import Plan
+from keras_seqlayers.convert.folds.native import LayerRecipe
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.recurrence import GATES
 from keras_seqlayers.convert.symbolic.values import Value
@@ -21,7 +21,7 @@ from keras_seqlayers.runtime.program import all_steps
 from keras_seqlayers.types import Tensor
 
 
-def native_layer(plan: Plan, dtype: str, names: Names) -> keras.Layer:
+def native_layer(plan: LayerRecipe, dtype: str, names: Names) -> keras.Layer:
     """An unbuilt layer."""
     if plan.kind == "Bidirectional":
         forward, backward = (native_layer(part, dtype, names) for part in plan.parts)
@@ -50,7 +50,7 @@ def call_native(
     return [*([first[gate] for gate in GATES] if isinstance(first, dict) else [first]), *rest]
 
 
-def fill_native(layer: Any, plan: Plan) -> None:
+def fill_native(layer: Any, plan: LayerRecipe) -> None:
     """Gives a built layer the graph's weights."""
     if plan.kind == "Bidirectional":
         for inner, part in zip(
@@ -69,7 +69,7 @@ def fill_native(layer: Any, plan: Plan) -> None:
 
 
 def ops_layer(
-    writer: ProgramWriter, outputs: Sequence[Value], masks: dict[Value, Mask], **options: Any
+    writer: ProgramWriter, outputs: Sequence[Value], masks: dict[Value, LengthMask], **options: Any
 ) -> GraphOps:
     program = writer.program(outputs)
     weight_names = Names()
@@ -97,7 +97,9 @@ def ops_layer(
     return layer
 
 
-def _mask_source(value: Value | None, inputs: list[Value], masks: dict[Value, Mask]) -> int | None:
+def _mask_source(
+    value: Value | None, inputs: list[Value], masks: dict[Value, LengthMask]
+) -> int | None:
     while value in masks:
         if value in inputs:
             return inputs.index(value)

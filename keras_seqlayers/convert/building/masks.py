@@ -14,15 +14,15 @@ _PASS_MASKS_ON = ("Dense", "Dropout")
 _RECURRENT = ("BlockLSTM", "Bidirectional")
 
 
-class Mask(NamedTuple):
+class LengthMask(NamedTuple):
     lengths: Value
     reversed: bool
     carrier: Value | None  # the argument that it came with
 
 
-def place_masks(outputs: list[Value]) -> tuple[list[Value], dict[Value, Mask]]:
+def place_masks(outputs: list[Value]) -> tuple[list[Value], dict[Value, LengthMask]]:
     """The outputs with a `copy` wherever a mask must end, and each value's mask."""
-    masks: dict[Value, Mask] = {}
+    masks: dict[Value, LengthMask] = {}
 
     def follow(value: Value) -> Value | None:
         if value.op == "layer":
@@ -38,7 +38,7 @@ def place_masks(outputs: list[Value]) -> tuple[list[Value], dict[Value, Mask]]:
     return [_masked_again(y, masks) for y in build.rewrite(outputs, follow)], masks
 
 
-def _masked_again(output: Value, masks: dict[Value, Mask]) -> Value:
+def _masked_again(output: Value, masks: dict[Value, LengthMask]) -> Value:
     """The output with the mask of the last sequence before it, if it has just those steps."""
     if output.rank != 3 or output in masks:
         return output
@@ -59,19 +59,19 @@ def _unmasked(x: Value) -> Value:
     return give_name(build.make("copy", x), f"{x.name}/unmasked")
 
 
-def _accepts(layer: Value, mask: Mask) -> bool:
+def _accepts(layer: Value, mask: LengthMask) -> bool:
     if layer.data.kind in _RECURRENT:
         return mask[:2] == (layer.args[1], False)
     return layer.data.kind in _PASS_MASKS_ON
 
 
-def _mask_of(value: Value, masks: dict[Value, Mask]) -> Mask | None:
+def _mask_of(value: Value, masks: dict[Value, LengthMask]) -> LengthMask | None:
     if value.rank != 3 or value.scopes:
         return None
     if value.op == "item" and value.args[0].op == "layer":
         layer = value.args[0]
         if layer.data.kind in _RECURRENT and layer.args[1] is not ABSENT:
-            return Mask(layer.args[1], layer.data.config.get("go_backwards", False), None)
+            return LengthMask(layer.args[1], layer.data.config.get("go_backwards", False), None)
         return masks.get(layer.args[0])
     if is_row_by_row(value) and value.op != "copy":
         for arg in value.args:

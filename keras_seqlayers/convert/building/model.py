@@ -13,7 +13,7 @@ from keras_seqlayers.convert.building.names import Names
 from keras_seqlayers.convert.building.programs import ProgramWriter
 from keras_seqlayers.convert.building.rows import changed_by_cuts
 from keras_seqlayers.convert.building.stages import VIEWS, split_into_stages
-from keras_seqlayers.convert.folds.native import Plan
+from keras_seqlayers.convert.folds.native import LayerRecipe
 from keras_seqlayers.convert.symbolic import sizes
 from keras_seqlayers.convert.symbolic.depth import MAX_DEPTH, is_deep
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, walk
@@ -82,7 +82,7 @@ class _Planner:
     ) -> None:
         self.inputs, self.outputs, self.masks, self.names = inputs, outputs, masks, names
         self.guarded, self.batch_size = guarded, batch_size
-        self.natives: dict[Plan, keras.Layer] = {}
+        self.natives: dict[LayerRecipe, keras.Layer] = {}
         self.from_data: set[Value] = set()
         for value in walk(outputs):
             if (

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Set
 from dataclasses import dataclass
 
 from keras_seqlayers.convert.symbolic import sizes
-from keras_seqlayers.convert.symbolic.axes import Fate, Place, named, reshaped
+from keras_seqlayers.convert.symbolic.axes import AxisOutcome, Place, named, reshaped
 from keras_seqlayers.convert.symbolic.constants import sizes_in
 from keras_seqlayers.convert.symbolic.equalities import equal_symbols
 from keras_seqlayers.convert.symbolic.patterns import restates_size
@@ -15,7 +15,7 @@ from keras_seqlayers.convert.symbolic.values import Value, walk
 
 
 @dataclass(frozen=True)
-class Rows:
+class BatchAxes:
     """The batch axis of each input and output, or None where it has none."""
 
     inputs: list[int | None]
@@ -23,18 +23,18 @@ class Rows:
     independent: bool
 
 
-def find_rows(inputs: list[Value], outputs: list[Value]) -> Rows:
+def find_rows(inputs: list[Value], outputs: list[Value]) -> BatchAxes:
     order = walk([*inputs, *outputs])
     axes = _input_axes(inputs, order)
     batch_sizes = [x.shape[axis] for x, axis in axes.items()]
     tracker, batch = _follow_batch(order, axes)
     # A fixed batch size may be baked into constants, where nothing marks it.
     fixed = any(isinstance(size, int) and size != 1 for size in batch_sizes)
-    lost = any(tracker.places.get(y) is Fate.LOST for y in outputs)
+    lost = any(tracker.places.get(y) is AxisOutcome.LOST for y in outputs)
     independent = not (
         fixed or lost or tracker.coupled or any(tracker.counts_rows(v, batch) for v in order)
     )
-    return Rows(
+    return BatchAxes(
         [axes.get(x) for x in inputs], [tracker.batch_axis(y, batch) for y in outputs], independent
     )
 
@@ -47,7 +47,9 @@ def changed_by_cuts(inputs: list[Value], outputs: list[Value]) -> set[Value]:
         return set(order)
     tracker, batch = _follow_batch(order, axes)
     found = [
-        v for v in order if tracker.places.get(v) is Fate.LOST or tracker.counts_rows(v, batch)
+        v
+        for v in order
+        if tracker.places.get(v) is AxisOutcome.LOST or tracker.counts_rows(v, batch)
     ]
     found += [*tracker.coupled, *(y for y in outputs if tracker.batch_axis(y, batch) != 0)]
 
@@ -104,7 +106,7 @@ class _Tracker:
     def __init__(self, order: list[Value], axes: dict[Value, int], same: dict[Atom, Dim]) -> None:
         self.order, self.same = order, same
         self.coupled: set[Value] = set()
-        self.places: dict[Value, Place | Fate] = {x: Place(axis) for x, axis in axes.items()}
+        self.places: dict[Value, Place | AxisOutcome] = {x: Place(axis) for x, axis in axes.items()}
         while self._sweep():  # a loop's state takes the place of its next value too
             pass
 
@@ -128,15 +130,15 @@ class _Tracker:
                     )
         return again
 
-    def _join(self, value: Value, place: Place | Fate | None) -> bool:
-        if place is Fate.POOLED:
+    def _join(self, value: Value, place: Place | AxisOutcome | None) -> bool:
+        if place is AxisOutcome.POOLED:
             self.coupled.add(value)
         before = self.places.get(value)
-        if place not in (None, Fate.POOLED, before):
-            self.places[value] = place if before is None and place is not None else Fate.LOST
+        if place not in (None, AxisOutcome.POOLED, before):
+            self.places[value] = place if before is None and place is not None else AxisOutcome.LOST
         return self.places.get(value) != before
 
-    def _scan_result(self, scan: Value, index: int) -> Place | Fate | None:
+    def _scan_result(self, scan: Value, index: int) -> Place | AxisOutcome | None:
         states, _, outputs = scan_parts(scan)
         place = self.places.get((*states, *outputs)[index])
         stacked = index >= len(states) and isinstance(place, Place)
@@ -144,16 +146,16 @@ class _Tracker:
             place._replace(axis=place.axis + 1) if stacked and isinstance(place, Place) else place
         )
 
-    def _follow(self, value: Value, index: int, place: Place) -> Place | Fate:
+    def _follow(self, value: Value, index: int, place: Place) -> Place | AxisOutcome:
         if value.op == "reshape":
             return self._reshaped(value, place)
         axis = TRAITS[value.op].axis(value, index, place.axis)
-        if axis is Fate.MIXED:
+        if axis is AxisOutcome.MIXED:
             self.coupled.add(value)
             return place
-        return axis if isinstance(axis, Fate) else place._replace(axis=axis)
+        return axis if isinstance(axis, AxisOutcome) else place._replace(axis=axis)
 
-    def _reshaped(self, value: Value, place: Place) -> Place | Fate:
+    def _reshaped(self, value: Value, place: Place) -> Place | AxisOutcome:
         if restates_size(value):
             return place
         old, new = ([self.canonical(size) for size in v.shape] for v in (value.args[0], value))

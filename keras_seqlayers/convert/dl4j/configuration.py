@@ -76,7 +76,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Node:
+class Vertex:
     name: str
     part: Part
     sources: tuple[str, ...]
@@ -85,7 +85,7 @@ class Node:
 @dataclass(frozen=True)
 class Network:
     inputs: list[str]
-    nodes: list[Node]
+    nodes: list[Vertex]
     outputs: list[str]
 
 
@@ -107,7 +107,7 @@ def read_network(config: dict[str, Any]) -> Network:
 
 
 def _stack(config: dict[str, Any]) -> Network:
-    nodes: list[Node] = []
+    nodes: list[Vertex] = []
     names = ["input"]
     for index, conf in enumerate(config["confs"]):
         with reading(f"Layer {index}"):
@@ -115,7 +115,7 @@ def _stack(config: dict[str, Any]) -> Network:
             name = str(part.get("layerName", f"layer{index}"))
             names.append(f"{name}_{index}" if name in names else name)  # a stack allows repeats
             preprocessor = (config.get("inputPreProcessors") or {}).get(str(index))
-            nodes += _preprocessed(Node(names[-1], part, (names[-2],)), preprocessor)
+            nodes += _preprocessed(Vertex(names[-1], part, (names[-2],)), preprocessor)
     return Network(names[:1], nodes, names[-1:])
 
 
@@ -124,7 +124,7 @@ def _graph(config: dict[str, Any]) -> Network:
     order = config.get("topologicalOrderStr") or _sorted(inputs, vertices, config["vertexInputs"])
     if sorted(order) != sorted([*inputs, *vertices]):
         raise ValueError("the vertices have no order in which each follows its inputs")
-    nodes: list[Node] = []
+    nodes: list[Vertex] = []
     for name in (name for name in order if name in vertices):
         with reading(f"The vertex {name!r}"):
             part, preprocessor = Part.of(vertices[name]), None
@@ -134,14 +134,14 @@ def _graph(config: dict[str, Any]) -> Network:
             elif part.kind == "PreprocessorVertex":
                 part = part.inner("preProcessor")
             sources = tuple(config["vertexInputs"][name])
-            nodes += _preprocessed(Node(name, part, sources), preprocessor)
+            nodes += _preprocessed(Vertex(name, part, sources), preprocessor)
     return Network(inputs, nodes, list(config["networkOutputs"]))
 
 
-def _preprocessed(node: Node, preprocessor: dict[str, Any] | None) -> list[Node]:
+def _preprocessed(node: Vertex, preprocessor: dict[str, Any] | None) -> list[Vertex]:
     if preprocessor is None:
         return [node]
-    first = Node(f"{node.name} (preprocessor)", Part.of(preprocessor), node.sources)
+    first = Vertex(f"{node.name} (preprocessor)", Part.of(preprocessor), node.sources)
     return [first, replace(node, sources=(first.name,))]
 
 

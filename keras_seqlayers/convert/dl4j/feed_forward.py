@@ -8,12 +8,12 @@ from keras import layers, ops
 from keras_seqlayers.convert.dl4j.activations import activation_of
 from keras_seqlayers.convert.dl4j.building import Builder, loaded, unsupported
 from keras_seqlayers.convert.dl4j.configuration import Part
-from keras_seqlayers.convert.dl4j.forms import Form, Value, require, sequence_form
+from keras_seqlayers.convert.dl4j.forms import Arrangement, Value, require, sequence_form
 from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.layers.time_distributed import TimeDistributedFF
 
-_MATRICES = (Form.VECTOR, Form.ROWS)
-_FEATURES = (*_MATRICES, Form.NCW, Form.NWC)
+_MATRICES = (Arrangement.VECTOR, Arrangement.ROWS)
+_FEATURES = (*_MATRICES, Arrangement.NCW, Arrangement.NWC)
 
 
 def dense(builder: Builder, part: Part, value: Value) -> Value:
@@ -51,7 +51,7 @@ def time_distributed(builder: Builder, part: Part, value: Value) -> Value:
     if inner.kind == "DropoutLayer":
         return value
     if inner.kind == "ActivationLayer":
-        return value._replace(tensor=activation(builder, inner, Value(x, Form.ROWS)).tensor)
+        return value._replace(tensor=activation(builder, inner, Value(x, Arrangement.ROWS)).tensor)
     if inner.kind != "DenseLayer":
         raise unsupported(f"TimeDistributed around {inner.kind}")
     layer = _dense_layer(builder, inner, x, builder.named("step"))
@@ -60,8 +60,8 @@ def time_distributed(builder: Builder, part: Part, value: Value) -> Value:
 
 def embedding(builder: Builder, part: Part, value: Value) -> Value:
     is_sequence = part.kind == "EmbeddingSequenceLayer"
-    ids = require(value, *((Form.IDS, Form.NCW) if is_sequence else _MATRICES))
-    if value.form is not Form.IDS:
+    ids = require(value, *((Arrangement.IDS, Arrangement.NCW) if is_sequence else _MATRICES))
+    if value.form is not Arrangement.IDS:
         ids = ops.squeeze(ids, -1)
     table = builder.take(*part.sizes)
     if part.get("hasBias", not is_sequence):
@@ -135,4 +135,4 @@ def global_pooling(builder: Builder, part: Part, value: Value) -> Value:
         y = ops.power(ops.sum(ops.power(ops.abs(x), power), 1, keeps_axis), 1 / power)
     else:
         raise unsupported(f"the pooling type {kind}")
-    return Value(y, Form.NCW if keeps_axis else Form.VECTOR)
+    return Value(y, Arrangement.NCW if keeps_axis else Arrangement.VECTOR)

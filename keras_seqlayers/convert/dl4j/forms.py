@@ -9,14 +9,14 @@ from typing import NamedTuple, TypeVar
 
 import keras
 
-from keras_seqlayers.convert.dl4j.configuration import Network, Node, Part
+from keras_seqlayers.convert.dl4j.configuration import Network, Part, Vertex
 from keras_seqlayers.convert.errors import GraphImportError, RefusedError
 from keras_seqlayers.convert.layered import reading
 
 _Fact = TypeVar("_Fact")
 
 
-class Form(Enum):
+class Arrangement(Enum):
     VECTOR = "(batch, features)"
     NCW = "(batch, features, time)"
     NWC = "(batch, time, features)"
@@ -26,7 +26,7 @@ class Form(Enum):
 
 class Value(NamedTuple):
     tensor: keras.KerasTensor
-    form: Form
+    form: Arrangement
 
 
 RECURRENT = ("LSTM", "GravesLSTM", "GravesBidirectionalLSTM", "SimpleRnn")
@@ -41,17 +41,17 @@ _HAVE_SIZES = (
 )
 
 
-def sequence_form(part: Part) -> Form:
+def sequence_form(part: Part) -> Arrangement:
     """The form of the sequences that `part` works on."""
     if part.get("timeAxis") is not None:
-        return {1: Form.NWC, 2: Form.NCW, -1: Form.NCW}[part.get("timeAxis")]
+        return {1: Arrangement.NWC, 2: Arrangement.NCW, -1: Arrangement.NCW}[part.get("timeAxis")]
     if part.kind == "GlobalPoolingLayer":
-        return Form.NWC if part.get("poolingDimensions") == [1] else Form.NCW
+        return Arrangement.NWC if part.get("poolingDimensions") == [1] else Arrangement.NCW
     name = part.get("rnnDataFormat", part.get("outputFormat", "NCW"))
-    return {"NCW": Form.NCW, "NWC": Form.NWC}[name]
+    return {"NCW": Arrangement.NCW, "NWC": Arrangement.NWC}[name]
 
 
-def require(value: Value, *forms: Form) -> keras.KerasTensor:
+def require(value: Value, *forms: Arrangement) -> keras.KerasTensor:
     if value.form not in forms:
         raise RefusedError(
             f"it works on {forms[0].value} and is given {value.form.value}. In Deeplearning4j, "
@@ -60,9 +60,9 @@ def require(value: Value, *forms: Form) -> keras.KerasTensor:
     return value.tensor
 
 
-def input_forms(network: Network) -> list[tuple[Form, int]]:
+def input_forms(network: Network) -> list[tuple[Arrangement, int]]:
     """The form and the number of features of each input, which only their users tell."""
-    forms: dict[str, Form] = {}
+    forms: dict[str, Arrangement] = {}
     widths: dict[str, int] = {}
     known = -1
     while known < len(forms) + len(widths):
@@ -77,22 +77,22 @@ def input_forms(network: Network) -> list[tuple[Form, int]]:
                 f"The file does not tell how many features the input {name!r} has, since no layer "
                 "takes it alone. In Deeplearning4j, merge the inputs into one, and save again."
             )
-    return [(forms.get(name, Form.VECTOR), widths[name]) for name in network.inputs]
+    return [(forms.get(name, Arrangement.VECTOR), widths[name]) for name in network.inputs]
 
 
-def _note_forms(node: Node, forms: dict[str, Form]) -> None:
+def _note_forms(node: Vertex, forms: dict[str, Arrangement]) -> None:
     parts = node.part.nested()
     if node.part.kind in _KEEP_FORM:
         _share([*node.sources, node.name], forms)
     elif node.part.kind == "EmbeddingSequenceLayer":
-        forms.setdefault(node.sources[0], Form.IDS)
+        forms.setdefault(node.sources[0], Arrangement.IDS)
     elif node.part.kind == "DuplicateToTimeSeriesVertex":
-        forms.setdefault(node.name, Form.NCW)
+        forms.setdefault(node.name, Arrangement.NCW)
     elif taker := next((part for part in parts if part.kind in _TAKE_SEQUENCES), None):
         forms.setdefault(node.sources[0], sequence_form(taker))
 
 
-def _note_widths(node: Node, widths: dict[str, int]) -> None:
+def _note_widths(node: Vertex, widths: dict[str, int]) -> None:
     parts = node.part.nested()
     if parts[-1].kind in _HAVE_SIZES:
         n_in, n_out = parts[-1].sizes

@@ -9,8 +9,8 @@ import keras
 
 from keras_seqlayers.convert.dl4j import archive, feed_forward, recurrent, vertices
 from keras_seqlayers.convert.dl4j.building import Builder, unsupported
-from keras_seqlayers.convert.dl4j.configuration import Network, Node, Part, read_network
-from keras_seqlayers.convert.dl4j.forms import RECURRENT, Form, Value, input_forms
+from keras_seqlayers.convert.dl4j.configuration import Network, Part, Vertex, read_network
+from keras_seqlayers.convert.dl4j.forms import RECURRENT, Arrangement, Value, input_forms
 from keras_seqlayers.convert.dl4j.normalizer import Scaling, read_normalizer
 from keras_seqlayers.convert.errors import GraphImportError, RefusedError
 from keras_seqlayers.convert.layered import finished_model, reading
@@ -76,8 +76,8 @@ def _model(
     inputs = {}
     for name, (form, width) in zip(network.inputs, input_forms(network), strict=True):
         builder.name = name
-        shape = {Form.IDS: (None,), Form.VECTOR: (width,)}.get(form, (None, width))
-        dtype = "int32" if form is Form.IDS else "float32"
+        shape = {Arrangement.IDS: (None,), Arrangement.VECTOR: (width,)}.get(form, (None, width))
+        dtype = "int32" if form is Arrangement.IDS else "float32"
         inputs[name] = Value(keras.Input(shape, dtype=dtype, name=builder.named()), form)
     builder.values = _scaled(builder, inputs, input_scalings)
     for node in network.nodes:
@@ -94,7 +94,7 @@ def _model(
         )
     outputs = {name: builder.values[name] for name in network.outputs}
     outputs = _scaled(builder, outputs, label_scalings, invert=True)
-    for name in (name for name, value in outputs.items() if value.form is Form.ROWS):
+    for name in (name for name, value in outputs.items() if value.form is Arrangement.ROWS):
         builder.name = name
         builder.note("layout", "The output had a row for each step, and is (batch, time, features)")
     return finished_model(
@@ -102,7 +102,11 @@ def _model(
         [(name, value.tensor) for name, value in inputs.items()],
         [(name, value.tensor) for name, value in outputs.items()],
         builder.changes,
-        {name: (0, 2, 1) for name, value in (inputs | outputs).items() if value.form is Form.NCW},
+        {
+            name: (0, 2, 1)
+            for name, value in (inputs | outputs).items()
+            if value.form is Arrangement.NCW
+        },
     )
 
 
@@ -133,7 +137,7 @@ def _note_left_out(builder: Builder, part: Part) -> None:
 
 
 @contextlib.contextmanager
-def _naming(node: Node) -> Iterator[None]:
+def _naming(node: Vertex) -> Iterator[None]:
     what = f"The layer {node.name!r} ({node.part.kind})"
     try:
         with reading(what):

@@ -7,7 +7,7 @@ from keras import layers
 
 from keras_seqlayers.convert.dl4j.archive import NORMALIZER, JavaStream
 from keras_seqlayers.convert.dl4j.building import Builder
-from keras_seqlayers.convert.dl4j.forms import Form, Value
+from keras_seqlayers.convert.dl4j.forms import Arrangement, Value
 from keras_seqlayers.convert.errors import GraphImportError
 
 _KINDS = ("STANDARDIZE", "MIN_MAX", "MULTI_STANDARDIZE", "MULTI_MIN_MAX")
@@ -24,7 +24,10 @@ class Scaling:
 
     def apply(self, builder: Builder, value: Value, *, invert: bool = False) -> Value:
         # Deeplearning4j normalises along axis 1, whatever that is.
-        if value.form in (Form.NWC, Form.IDS) or value.tensor.shape[-1] != self.origin.size:
+        if (
+            value.form in (Arrangement.NWC, Arrangement.IDS)
+            or value.tensor.shape[-1] != self.origin.size
+        ):
             raise _refusal(f"does not fit {builder.name!r}, which is {value.form.value}")
         low, high = self.target
         scale, offset = (1 / (high - low), -low / (high - low)) if invert else (high - low, low)

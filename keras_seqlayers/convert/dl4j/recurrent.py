@@ -9,7 +9,7 @@ import numpy as np
 from keras_seqlayers.convert.dl4j.activations import activation_of
 from keras_seqlayers.convert.dl4j.building import Builder, loaded, unsupported
 from keras_seqlayers.convert.dl4j.configuration import Part
-from keras_seqlayers.convert.dl4j.forms import RECURRENT, Form, Value, require, sequence_form
+from keras_seqlayers.convert.dl4j.forms import RECURRENT, Arrangement, Value, require, sequence_form
 from keras_seqlayers.layers.bidirectional import Bidirectional
 from keras_seqlayers.layers.block_lstm import BlockLSTM
 from keras_seqlayers.layers.last_time_step import LastTimeStep
@@ -47,14 +47,14 @@ def recurrent(builder: Builder, part: Part, value: Value) -> Value:
         x = _checked_padding(builder, masking, mask_value, bool(directions), x)
         # There, the mask reaches the wrapped layer and no later one.
         layer = MaskZero(layer, mask_value, keep_mask=False, name=builder.named())
-    return Value(layer(x), Form.VECTOR if "LastTimeStep" in kinds else value.form)
+    return Value(layer(x), Arrangement.VECTOR if "LastTimeStep" in kinds else value.form)
 
 
 def _checked_padding(
     builder: Builder, masking: Part, mask_value: float, is_bidirectional: bool, x: Any
 ) -> Any:
     _, *between, core = masking.nested()
-    if between and sequence_form(core) is Form.NWC:
+    if between and sequence_form(core) is Arrangement.NWC:
         # Deeplearning4j does not see the format through a wrapper, and masks along the features.
         raise unsupported(f"MaskZeroLayer around {between[0].kind} in the format NWC")
     # At first, a SimpleRnn's state ran on through padding. The fix is older than `rnnDataFormat`.

@@ -6,7 +6,7 @@ from keras import layers
 
 from keras_seqlayers.convert.dl4j.building import Builder, unsupported
 from keras_seqlayers.convert.dl4j.configuration import Part
-from keras_seqlayers.convert.dl4j.forms import Form, Value, require, sequence_form
+from keras_seqlayers.convert.dl4j.forms import Arrangement, Value, require, sequence_form
 from keras_seqlayers.layers.last_time_step import LastTimeStep
 from keras_seqlayers.layers.repeat_over_time import RepeatOverTime
 
@@ -17,7 +17,12 @@ _OPERATIONS = {
     "Product": layers.Multiply,
     "Subtract": layers.Subtract,
 }
-_FEATURE_AXES = {Form.VECTOR: (1, -1), Form.ROWS: (1, -1), Form.NCW: (1,), Form.NWC: (2, -1)}
+_FEATURE_AXES = {
+    Arrangement.VECTOR: (1, -1),
+    Arrangement.ROWS: (1, -1),
+    Arrangement.NCW: (1,),
+    Arrangement.NWC: (2, -1),
+}
 
 
 def merge(builder: Builder, part: Part, *values: Value) -> Value:
@@ -38,22 +43,24 @@ def _joined(layer: Any, values: tuple[Value, ...]) -> Value:
 
 
 def last_step(builder: Builder, part: Part, value: Value) -> Value:
-    return Value(LastTimeStep(name=builder.named())(require(value, Form.NCW)), Form.VECTOR)
+    return Value(
+        LastTimeStep(name=builder.named())(require(value, Arrangement.NCW)), Arrangement.VECTOR
+    )
 
 
 def duplicate(builder: Builder, part: Part, value: Value) -> Value:
-    sequence = require(builder.values[part.fields["inputName"]], Form.NCW, Form.IDS)
+    sequence = require(builder.values[part.fields["inputName"]], Arrangement.NCW, Arrangement.IDS)
     layer = RepeatOverTime(name=builder.named())
-    return Value(layer([require(value, Form.VECTOR), sequence]), Form.NCW)
+    return Value(layer([require(value, Arrangement.VECTOR), sequence]), Arrangement.NCW)
 
 
 def steps_to_rows(builder: Builder, part: Part, value: Value) -> Value:
     """Keras's layers work on the last axis, so the steps can stay where they are."""
-    return Value(require(value, sequence_form(part)), Form.ROWS)
+    return Value(require(value, sequence_form(part)), Arrangement.ROWS)
 
 
 def rows_to_steps(builder: Builder, part: Part, value: Value) -> Value:
-    x = require(value, Form.ROWS, Form.VECTOR)
-    if value.form is Form.VECTOR:
+    x = require(value, Arrangement.ROWS, Arrangement.VECTOR)
+    if value.form is Arrangement.VECTOR:
         x = layers.RepeatVector(1, name=builder.named())(x)
     return Value(x, sequence_form(part))

@@ -21,14 +21,14 @@ _ACTIVATIONS = ("relu", "relu6", "elu", "selu", "tanh", "sigmoid", "softplus", "
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class LayerRecipe:
     """A layer to make: its class's name, its options, and its weights in TensorFlow's layout."""
 
     kind: str
     name: str  # of the TensorFlow node or variable whose scope names the layer
     config: dict[str, Any] = field(default_factory=dict)
     weights: Sequence[Value] = ()
-    parts: Sequence["Plan"] = ()
+    parts: Sequence["LayerRecipe"] = ()
 
     def call(self, original: Value, *args: Value) -> Value:
         return Value("layer", args, params={"replaces": original.key}, data=self)
@@ -66,7 +66,7 @@ def _with_layers(outputs: list[Value], *, share: bool) -> list[Value]:
             elif not _is_unrolled(calls):
                 replacements |= _weighted(value, users)
         elif value.op == "ctc_decode":
-            layer = Plan("CTCDecode", value.name, value.params).call(value, *value.args)
+            layer = LayerRecipe("CTCDecode", value.name, value.params).call(value, *value.args)
             replacements[value] = item(layer, 0, value.shape, value.dtype)
         elif not value.scopes and (plan := _weightless(value)):
             replacements |= plan.replacing({value: value.args[0]})
@@ -91,12 +91,14 @@ def _owns_weights(calls: list[Value], start: int, users: Users) -> bool:
     )
 
 
-def _weightless(value: Value) -> Plan | None:
+def _weightless(value: Value) -> LayerRecipe | None:
     if value.op == "dropout":
-        return Plan("Dropout", value.name, {key: value[key] for key in ("rate", "noise_shape")})
+        return LayerRecipe(
+            "Dropout", value.name, {key: value[key] for key in ("rate", "noise_shape")}
+        )
     if value.op in ("max_pool", "average_pool"):
         kind = "MaxPooling" if value.op == "max_pool" else "AveragePooling"
-        return Plan(f"{kind}{value.rank - 2}D", value.name, value.params)
+        return LayerRecipe(f"{kind}{value.rank - 2}D", value.name, value.params)
     return None
 
 
@@ -109,7 +111,7 @@ def _weighted(weight: Value, users: Users) -> Replacements:
         return {}
     results = calls
     if first.op == "batch_norm":
-        plan = Plan("BatchNormalization", weight.name, first.params, first.args[1:])
+        plan = LayerRecipe("BatchNormalization", weight.name, first.params, first.args[1:])
     elif linear := _linear(first, weight):
         results, plan = _with_bias_and_activation(calls, *linear, users)
     else:
@@ -126,7 +128,7 @@ def _embedding(table: Value, calls: list[Value]) -> Replacements:
     ):
         return {}
     config = {"input_dim": table.shape[0], "output_dim": table.shape[1]}
-    return Plan("Embedding", f"{table.name}/", config, [table]).replacing(lookups)
+    return LayerRecipe("Embedding", f"{table.name}/", config, [table]).replacing(lookups)
 
 
 def _linear(call: Value, kernel: Value) -> tuple[str, dict[str, Any]] | None:
@@ -143,7 +145,7 @@ def _linear(call: Value, kernel: Value) -> tuple[str, dict[str, Any]] | None:
 
 def _with_bias_and_activation(
     calls: list[Value], kind: str, config: dict[str, Any], users: Users
-) -> tuple[list[Value], Plan]:
+) -> tuple[list[Value], LayerRecipe]:
     def followers(results: list[Value]) -> list[Value]:
         """What follows each result, if one thing does and it is the same op for all."""
         found = [users[result][0] for result in results if len(users[result]) == 1]
@@ -167,7 +169,7 @@ def _with_bias_and_activation(
     if (activations := followers(results)) and all(map(_is_activation, activations)):
         results, activation = activations, activations[0].op
     config = config | {"use_bias": len(weights) == 2, "activation": activation}
-    return results, Plan(kind, weights[0].name, config, weights)
+    return results, LayerRecipe(kind, weights[0].name, config, weights)
 
 
 def _is_activation(value: Value) -> bool:
@@ -198,7 +200,7 @@ def _wanted(calls: Sequence[Value], users: Users) -> set[int]:
     return {result["index"] for call in calls for result in users[call]}
 
 
-def _lstm_plan(call: Value, wanted: set[int]) -> tuple[Plan, list[int]]:
+def _lstm_plan(call: Value, wanted: set[int]) -> tuple[LayerRecipe, list[int]]:
     """A layer that gives the wanted results, and all the results that it gives, in order."""
     lstm, gates, sequences = LSTM.of(call), min(wanted) < H, min(wanted) <= H
     given = list(range(H + 1)) if gates else [H if sequences else FINAL_H]
@@ -210,7 +212,7 @@ def _lstm_plan(call: Value, wanted: set[int]) -> tuple[Plan, list[int]]:
         "return_gates": gates,
         "return_state": state,
     }
-    plan = Plan(
+    plan = LayerRecipe(
         "BlockLSTM",
         lstm.weights[0].name if "/" in lstm.weights[0].name else lstm.name,
         config,
@@ -244,7 +246,7 @@ def _bidirectional(forward: Value, backward: Value, users: Users) -> Replacement
     (ahead, given), (back, _) = _lstm_plan(forward, wanted), _lstm_plan(backward, wanted)
     first, second = LSTM.of(forward), LSTM.of(backward)
     has_state = (first.h, second.h) != (ABSENT, ABSENT)
-    plan = Plan("Bidirectional", "", parts=(ahead, back))
+    plan = LayerRecipe("Bidirectional", "", parts=(ahead, back))
     layer = plan.call(
         forward, first.x, first.lengths, *_state(first, has_state), *_state(second, has_state)
     )

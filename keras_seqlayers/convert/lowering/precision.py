@@ -12,7 +12,7 @@ from enum import IntEnum
 import numpy as np
 
 from keras_seqlayers.convert.report import Change
-from keras_seqlayers.convert.symbolic import intervals, uses
+from keras_seqlayers.convert.symbolic import index_limits, intervals
 from keras_seqlayers.convert.symbolic.constants import uniform
 from keras_seqlayers.convert.symbolic.intervals import UNKNOWN_SIZE, Interval
 from keras_seqlayers.convert.symbolic.recurrence import scan_parts, scan_source
@@ -104,9 +104,9 @@ class Precision:
         for value in order:
             found = intervals.interval(value, self._intervals)
             self._intervals[value] = Interval() if value.op == "state" else found
-        self._limits = uses.find_limits(order, self._intervals)
+        self._limits = index_limits.find_limits(order, self._intervals)
         self._given = _given(order)
-        self._truncated = uses.used_only(order, users, uses.truncates, _MODULAR)
+        self._truncated = index_limits.used_only(order, users, index_limits.truncates, _MODULAR)
         # A graph that goes on in float32 has chosen float64 for the part before, and needs it.
         self._float64_throughout = all(v in self._outputs for v in order if _narrows_floats(v))
 
@@ -173,7 +173,7 @@ class Precision:
         return self._limited(value, intervals.of_dtype(value.dtype)), kind
 
     def _limited(self, value: Value, found: Interval) -> Interval:
-        limit = self._limits.get(value, uses.Limit())
+        limit = self._limits.get(value, index_limits.Limit())
         if limit.is_enforced:
             return found.clipped(limit.magnitude)
         # What is computed from ids and lengths may well be large, whatever it is then used for.
@@ -233,7 +233,7 @@ class Precision:
         if self._is_wide(value) and (value in self._outputs or _floors_floats(value)):
             return True
         is_modular = value.op in _MODULAR and value in self._truncated
-        keeps_low_bits = is_modular or uses.truncates(value)
+        keeps_low_bits = is_modular or index_limits.truncates(value)
         return any(
             arg.op == "constant" or not (keeps_low_bits or arg in copied(value))
             for arg in filter(self._is_wide, value.args)
@@ -247,7 +247,7 @@ class Precision:
             copied(value)
             or value.op in _KEEP_DIGITS
             or _narrows_floats(value)
-            or uses.tests_for_zero(value)
+            or index_limits.tests_for_zero(value)
             or self._enters_network(value)
         )
 

@@ -1,7 +1,7 @@
 """Drops asserts, prints and other effects, and with them every control edge that only orders."""
 
+from keras_seqlayers.convert.graph.contexts import Context, after, context_of, deepest
 from keras_seqlayers.convert.graph.nodes import Graph, Ref, identity_node
-from keras_seqlayers.convert.graph.places import Place, after, deepest, place_of
 from keras_seqlayers.convert.graph.tracing import CHECKS
 
 
@@ -17,9 +17,11 @@ def drop_checks(graph: Graph) -> None:
 def drop_controls(graph: Graph) -> None:
     """Keeps a control edge only where nothing else places its node within a cond or a loop."""
     for scope in graph.scopes():
-        places: dict[str, Place] = {}
+        places: dict[str, Context] = {}
         for node in scope.in_order():
-            by_data = deepest([place_of(scope, places, r) for r in node.inputs if r.node in places])
+            by_data = deepest(
+                [context_of(scope, places, r) for r in node.inputs if r.node in places]
+            )
             control = max(node.controls, key=lambda name: places[name].depth, default=None)
             place = deepest([by_data, places[control]] if control else [by_data])
             node.controls = [_pivot(scope, control, place.gate)] if place is not by_data else []

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from keras_seqlayers.convert.graph.contexts import outermost
 from keras_seqlayers.convert.graph.ledger import Draw, Give, Ledger, Scale
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, Shape, const_node
-from keras_seqlayers.convert.graph.places import outermost
 from keras_seqlayers.convert.graph.shapes import infer_shapes
 from keras_seqlayers.convert.graph.tensors import numpy_dtype
 from keras_seqlayers.convert.graph.tracing import (
@@ -19,7 +19,12 @@ from keras_seqlayers.convert.graph.tracing import (
     both_ways,
     is_flag,
 )
-from keras_seqlayers.convert.prepare.random_masks import MOST_RATES, UNIFORM_OPS, Mask, drawn_mask
+from keras_seqlayers.convert.prepare.random_masks import (
+    MOST_RATES,
+    UNIFORM_OPS,
+    DropoutMask,
+    drawn_mask,
+)
 
 _OFF = "Dropout with a rate of {rate:.3g} is off, except in training"
 _IDLE = "Draws no random numbers for a mask that keeps everything"
@@ -81,7 +86,7 @@ def _draws(graph: Graph) -> bool:
     return any(node.op in UNIFORM_OPS for node in graph.nodes.values())
 
 
-def _mark(constants: Constants) -> dict[str, Mask]:
+def _mark(constants: Constants) -> dict[str, DropoutMask]:
     """Rewrites one scope. Returns the mask of each new `Dropout`."""
     graph = constants.graph
     nodes = graph.upstream(graph.outputs, controls=True) if _draws(graph) else []
@@ -103,7 +108,7 @@ def _mark(constants: Constants) -> dict[str, Mask]:
     return {node.name: masks[node.name] for node in left if node.name in masks}
 
 
-def _off_value(graph: Graph, setting: Ref, masks: list[list[Mask]]) -> np.ndarray | None:
+def _off_value(graph: Graph, setting: Ref, masks: list[list[DropoutMask]]) -> np.ndarray | None:
     """Ones or zeros, whichever makes some of each scope's masks keep more, and none less."""
     given = graph.nodes[setting.node].attrs.get("value") if setting.node in graph.nodes else None
     if given is None or "float" not in graph.dtype(setting) or given.size > MOST_RATES:
@@ -121,7 +126,7 @@ def _off_value(graph: Graph, setting: Ref, masks: list[list[Mask]]) -> np.ndarra
     return None
 
 
-def _match(constants: Constants, node: Node) -> tuple[Ref, Mask] | None:
+def _match(constants: Constants, node: Node) -> tuple[Ref, DropoutMask] | None:
     """The tensor that `node` is the dropout of, whichever way its three factors are grouped."""
     graph = constants.graph
     if (masked := _masked(constants, node)) is not None:
@@ -143,7 +148,7 @@ def _match(constants: Constants, node: Node) -> tuple[Ref, Mask] | None:
     return None
 
 
-def _masked(constants: Constants, node: Node) -> tuple[Ref, Mask] | None:
+def _masked(constants: Constants, node: Node) -> tuple[Ref, DropoutMask] | None:
     if node.op == "Mul":
         pairs = both_ways(node)
     elif node.op in SELECT_OPS and _is_zero(constants, node.inputs[2]):
@@ -167,7 +172,7 @@ def _unscaled(constants: Constants, node: Node, keep: float) -> Ref | None:
     return None
 
 
-def _mask(constants: Constants, ref: Ref) -> Mask | None:
+def _mask(constants: Constants, ref: Ref) -> DropoutMask | None:
     """A tensor that is 1 with a fixed probability, and otherwise 0."""
     mask = drawn_mask(constants, ref)
     return mask if mask and 0 < mask.keep <= 1 else None
@@ -233,8 +238,8 @@ def _fix_idle_noise(constants: Constants, ledger: Ledger) -> None:
 
 
 def _absorb_switches(
-    constants: Constants, masks: dict[str, Mask], ledger: Ledger
-) -> dict[str, Mask]:
+    constants: Constants, masks: dict[str, DropoutMask], ledger: Ledger
+) -> dict[str, DropoutMask]:
     """Returns `masks`, with those of the switches that became a `Dropout`."""
     graph, masks = constants.graph, dict(masks)
     used = {ref for node in graph.nodes.values() for ref in node.inputs}.union(graph.outputs)

@@ -3,8 +3,8 @@
 import re
 
 from keras_seqlayers.convert.errors import GraphImportError
+from keras_seqlayers.convert.graph.contexts import outermost
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
-from keras_seqlayers.convert.graph.places import outermost
 from keras_seqlayers.convert.graph.tracing import (
     CARRIERS,
     DECODER_OPS,

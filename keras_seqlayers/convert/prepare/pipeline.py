@@ -20,7 +20,6 @@ from keras_seqlayers.convert.prepare import (
     dropout,
     effects,
     functions,
-    loose,
     outputs,
     partitions,
     quantised,
@@ -29,6 +28,7 @@ from keras_seqlayers.convert.prepare import (
     settings,
     statistics,
     unportable,
+    unused_constants,
     variables,
 )
 from keras_seqlayers.convert.readers.source import Source, choose_signature
@@ -90,7 +90,7 @@ def _prepare(source: Source, options: Options, ledger: Ledger) -> Prepared:
     ledger.variables = stored.values
     defaults = [Ref(name) for name in graph.nodes if boundary.has_default(graph, Ref(name))]
     listed, given = _set_boundary(source, options, stored, ledger)
-    constants = loose.find_loose(graph, ledger.file, stored)
+    constants = unused_constants.find_unused(graph, ledger.file, stored)
     unset = [*(Ref(name) for name, n in graph.nodes.items() if n.op == "Placeholder"), *defaults]
     fed = [ref for ref in listed or () if not is_scalar(graph.nodes[ref.node])]
     unset = [ref for ref in unset if ref not in given + fed]

@@ -10,7 +10,7 @@ UNIFORM_OPS = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUnifor
 MOST_RATES = 64  # in one placeholder
 
 
-class Mask(NamedTuple):
+class DropoutMask(NamedTuple):
     keep: float  # NaN if it is not a constant
     noise: Node
     threshold: Ref  # what the noise is compared with: the keep probability or the rate
@@ -25,7 +25,7 @@ class Mask(NamedTuple):
         return 1 - self.keep / 2 if self.keeps_high else self.keep / 2
 
 
-def drawn_mask(constants: Constants, ref: Ref) -> Mask | None:
+def drawn_mask(constants: Constants, ref: Ref) -> DropoutMask | None:
     node = constants.graph.producer(ref, (*CARRIERS, "Cast"))
     if node.op == "Floor" and (total := constants.graph.producer(node.inputs[0])).op in ADD_OPS:
         pairs, is_rate = both_ways(total), False
@@ -35,7 +35,7 @@ def drawn_mask(constants: Constants, ref: Ref) -> Mask | None:
         return None
     for random, threshold in pairs:
         if noise := _unit_noise(constants, random):
-            mask = Mask(math.nan, noise, threshold, is_rate, not node.op.startswith("Less"))
+            mask = DropoutMask(math.nan, noise, threshold, is_rate, not node.op.startswith("Less"))
             return mask._replace(keep=mask.keep_under(constants))
     return None
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from keras_seqlayers.convert.errors import OptionsNeededError
 from keras_seqlayers.convert.graph import limits
+from keras_seqlayers.convert.graph.contexts import outermost
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, const_node
-from keras_seqlayers.convert.graph.places import outermost
 from keras_seqlayers.convert.graph.shapes import infer_shapes
 from keras_seqlayers.convert.graph.tracing import (
     LSTM_OPS,

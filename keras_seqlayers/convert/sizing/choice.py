@@ -11,8 +11,8 @@ from keras_seqlayers.convert.free_sizes import Sizing
 from keras_seqlayers.convert.graph.nodes import Graph
 from keras_seqlayers.convert.lowering.interpreter import Lowered, lower
 from keras_seqlayers.convert.report import Change
-from keras_seqlayers.convert.sizing import built_in, demands, pieces
-from keras_seqlayers.convert.sizing.places import FixedSizeError
+from keras_seqlayers.convert.sizing import built_in, demands, partial_runs
+from keras_seqlayers.convert.sizing.freed_axes import FixedSizeError
 from keras_seqlayers.convert.sizing.rows import free_rows, own_step
 from keras_seqlayers.convert.sizing.steps import FreeSteps
 from keras_seqlayers.convert.symbolic import build, sizes
@@ -144,7 +144,7 @@ def _free_rows(sized: Sized, axes: dict[int, int], is_asked: bool) -> None:
         if index not in axes or x.shape[axes[index]] != size or not size:
             raise FixedSizeError(x, "has another number of them")
     inputs, outputs = free_rows(sized.inputs, sized.outputs, list(axes.values()))
-    rows = pieces.located(size, inputs, outputs) if isinstance(size, int) else None
+    rows = partial_runs.located(size, inputs, outputs) if isinstance(size, int) else None
     # By default `predict` must be able to join the results of its batches.
     if not rows or not (is_asked or all(axis.inner is None for axis in rows.outputs.values())):
         raise RefusedError("an output holds them out of order")
@@ -164,7 +164,7 @@ def _free_steps(graph: Graph, sized: Sized, fixed: dict[InputAxis, int]) -> None
     sized.outputs = build.rewrite(sized.outputs, own_step)
     sweep = FreeSteps(seeds, sized.outputs, _from_shapes(graph))
     freed = [each.value for each in sweep.run([*sized.inputs, *sized.outputs])]
-    steps = pieces.along_steps(sweep, sized.inputs, sized.outputs)
+    steps = partial_runs.along_steps(sweep, sized.inputs, sized.outputs)
     lengths = set(fixed.values())
     for y, label in zip(freed[len(sized.inputs) :], map(graph.label, graph.outputs), strict=True):
         if not lengths.isdisjoint(y.shape[:-1]):

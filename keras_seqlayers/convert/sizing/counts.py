@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 
-from keras_seqlayers.convert.sizing.places import FixedSizeError, Freed
+from keras_seqlayers.convert.sizing.freed_axes import FixedSizeError, Freed
 from keras_seqlayers.convert.sizing.stretch import Stretcher
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.axes import Place

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keras_seqlayers.convert.sizing.places import FixedSizeError, Freed, resized, spread
+from keras_seqlayers.convert.sizing.freed_axes import FixedSizeError, Freed, resized, spread
 from keras_seqlayers.convert.sizing.stretch import sources
 from keras_seqlayers.convert.sizing.sweep import Sweep
 from keras_seqlayers.convert.symbolic import build, sizes

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from keras_seqlayers.convert.sizing.counts import Counts, Steps, always
-from keras_seqlayers.convert.sizing.places import FixedSizeError, Freed, is_whole
+from keras_seqlayers.convert.sizing.freed_axes import FixedSizeError, Freed, is_whole
 from keras_seqlayers.convert.sizing.sweep import Sweep
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.axes import Place

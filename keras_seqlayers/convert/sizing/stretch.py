@@ -5,7 +5,7 @@ One constant may serve as the rows here and as the steps there, so each use stre
 
 import numpy as np
 
-from keras_seqlayers.convert.sizing.places import FixedSizeError, is_whole, spread, with_shape
+from keras_seqlayers.convert.sizing.freed_axes import FixedSizeError, is_whole, spread, with_shape
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.axes import Place, reshaped
 from keras_seqlayers.convert.symbolic.constants import uniform

@@ -3,7 +3,7 @@
 The size is known by where it lies and never by its number, so equal sizes are not confused.
 """
 
-from keras_seqlayers.convert.sizing.places import (
+from keras_seqlayers.convert.sizing.freed_axes import (
     FixedSizeError,
     Freed,
     resized,

@@ -12,7 +12,7 @@ from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.values import Value
 
 
-class Fate(Enum):
+class AxisOutcome(Enum):
     """What becomes of the slices along an axis, if they do not simply go on side by side."""
 
     MIXED = "they keep their axis, but affect each other"
@@ -28,7 +28,7 @@ class Place(NamedTuple):
     inner: Dim = 1
 
 
-def reshaped(old: Sequence[Dim], new: Sequence[Dim], place: Place) -> Place | Fate:
+def reshaped(old: Sequence[Dim], new: Sequence[Dim], place: Place) -> Place | AxisOutcome:
     """Where a reshape between these shapes takes a place."""
     before = place.outer * sizes.product(old[: place.axis])
     after = place.inner * sizes.product(old[place.axis + 1 :])
@@ -39,7 +39,7 @@ def reshaped(old: Sequence[Dim], new: Sequence[Dim], place: Place) -> Place | Fa
         if outer is not None and inner is not None:
             options.append(Place(axis, outer, inner))
     # Several fit only a batch of one row, which is best placed on an axis of its own.
-    return min(options, key=lambda option: option[1:] != (1, 1), default=Fate.LOST)
+    return min(options, key=lambda option: option[1:] != (1, 1), default=AxisOutcome.LOST)
 
 
 def named(value: Value) -> tuple[int, ...]:
@@ -56,61 +56,61 @@ def same(value: Value, index: int, axis: int) -> int:
     return axis
 
 
-def lost(value: Value, index: int, axis: int) -> Fate:
-    return Fate.LOST
+def lost(value: Value, index: int, axis: int) -> AxisOutcome:
+    return AxisOutcome.LOST
 
 
-def mixed(value: Value, index: int, axis: int) -> Fate:
-    return Fate.MIXED
+def mixed(value: Value, index: int, axis: int) -> AxisOutcome:
+    return AxisOutcome.MIXED
 
 
-def unless_named(fate: Fate, value: Value, index: int, axis: int) -> int | Fate:
-    return fate if axis in named(value) else axis
+def unless_named(outcome: AxisOutcome, value: Value, index: int, axis: int) -> int | AxisOutcome:
+    return outcome if axis in named(value) else axis
 
 
-def unless_resized(value: Value, index: int, axis: int) -> int | Fate:
-    return axis if value.shape[axis] == value.args[index].shape[axis] else Fate.LOST
+def unless_resized(value: Value, index: int, axis: int) -> int | AxisOutcome:
+    return axis if value.shape[axis] == value.args[index].shape[axis] else AxisOutcome.LOST
 
 
-def batch_only(data_arguments: int, value: Value, index: int, axis: int) -> int | Fate:
-    return 0 if axis == 0 and index < data_arguments else Fate.LOST
+def batch_only(data_arguments: int, value: Value, index: int, axis: int) -> int | AxisOutcome:
+    return 0 if axis == 0 and index < data_arguments else AxisOutcome.LOST
 
 
 def transpose(value: Value, index: int, axis: int) -> int:
     return value["axes"].index(axis)
 
 
-def element(value: Value, index: int, axis: int) -> int | Fate:
-    return axis - 1 if axis else Fate.LOST
+def element(value: Value, index: int, axis: int) -> int | AxisOutcome:
+    return axis - 1 if axis else AxisOutcome.LOST
 
 
-def matmul(value: Value, index: int, axis: int) -> int | Fate:
+def matmul(value: Value, index: int, axis: int) -> int | AxisOutcome:
     is_summed = axis == value.args[index].rank - 1 - index
-    return Fate.POOLED if is_summed else aligned(value, index, axis)
+    return AxisOutcome.POOLED if is_summed else aligned(value, index, axis)
 
 
-def einsum(value: Value, index: int, axis: int) -> int | Fate:
+def einsum(value: Value, index: int, axis: int) -> int | AxisOutcome:
     terms, result = value["equation"].split("->")
     letter = terms.split(",")[index][axis]
-    return result.index(letter) if letter in result else Fate.POOLED
+    return result.index(letter) if letter in result else AxisOutcome.POOLED
 
 
-def take(value: Value, index: int, axis: int) -> int | Fate:
+def take(value: Value, index: int, axis: int) -> int | AxisOutcome:
     if index == 1:
         return value["axis"] + axis
     if axis == value["axis"]:
-        return Fate.POOLED
+        return AxisOutcome.POOLED
     return axis if axis < value["axis"] else aligned(value, index, axis)
 
 
-def pick(value: Value, index: int, axis: int) -> int | Fate:
+def pick(value: Value, index: int, axis: int) -> int | AxisOutcome:
     if index == 1 or axis == 0:
         return axis
-    return Fate.LOST if axis == 1 else aligned(value, index, axis)
+    return AxisOutcome.LOST if axis == 1 else aligned(value, index, axis)
 
 
-def layer(value: Value, index: int, axis: int) -> int | Fate:
+def layer(value: Value, index: int, axis: int) -> int | AxisOutcome:
     """Through a native Keras layer."""
     if value.data.kind in ("Dense", "BatchNormalization"):
-        return Fate.POOLED if axis == value.args[index].rank - 1 else axis
-    return axis if not axis or value.data.kind in ("Dropout", "Embedding") else Fate.LOST
+        return AxisOutcome.POOLED if axis == value.args[index].rank - 1 else axis
+    return axis if not axis or value.data.kind in ("Dropout", "Embedding") else AxisOutcome.LOST

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from keras_seqlayers.convert.symbolic import axes, shapes
-from keras_seqlayers.convert.symbolic.axes import Fate
+from keras_seqlayers.convert.symbolic.axes import AxisOutcome
 from keras_seqlayers.convert.symbolic.values import Value
 from keras_seqlayers.runtime.kernels import BINARY, PREDICATES, REDUCTIONS, UNARY
 
@@ -29,7 +29,7 @@ class Traits:
     """
 
     shape: Callable[..., shapes.Spec] | None = None
-    axis: Callable[[Value, int, int], int | Fate] = axes.lost
+    axis: Callable[[Value, int, int], int | AxisOutcome] = axes.lost
     span: Callable[[Value], Span] = lambda value: None
     copies: slice | None = None
     is_random: bool = False
@@ -80,9 +80,9 @@ def _pointwise(
 
 
 def _along_axis(
-    shape: Callable[..., shapes.Spec], fate: Fate, copies: slice | None = None
+    shape: Callable[..., shapes.Spec], outcome: AxisOutcome, copies: slice | None = None
 ) -> Traits:
-    return Traits(shape, partial(axes.unless_named, fate), axes.named, copies)
+    return Traits(shape, partial(axes.unless_named, outcome), axes.named, copies)
 
 
 def _last_axis(value: Value) -> Span:
@@ -104,13 +104,13 @@ register("cast", _pointwise(shapes.cast))
 register("where", _pointwise(shapes.elementwise, _CHOICES))
 register("dropout", _pointwise(shapes.unchanged, is_random=True))
 
-register(REDUCTIONS, _along_axis(shapes.reduction, Fate.POOLED))
-register("argmax argmin", _along_axis(shapes.position, Fate.POOLED))
-register("argsort", _along_axis(shapes.order, Fate.MIXED))
-register("softmax log_softmax cumsum cumprod", _along_axis(shapes.unchanged, Fate.MIXED))
-register("flip", _along_axis(shapes.unchanged, Fate.MIXED, _FIRST))
-register("slice", _along_axis(shapes.sliced, Fate.LOST, _FIRST))
-register("concatenate", _along_axis(shapes.concatenate, Fate.LOST, _ALL))
+register(REDUCTIONS, _along_axis(shapes.reduction, AxisOutcome.POOLED))
+register("argmax argmin", _along_axis(shapes.position, AxisOutcome.POOLED))
+register("argsort", _along_axis(shapes.order, AxisOutcome.MIXED))
+register("softmax log_softmax cumsum cumprod", _along_axis(shapes.unchanged, AxisOutcome.MIXED))
+register("flip", _along_axis(shapes.unchanged, AxisOutcome.MIXED, _FIRST))
+register("slice", _along_axis(shapes.sliced, AxisOutcome.LOST, _FIRST))
+register("concatenate", _along_axis(shapes.concatenate, AxisOutcome.LOST, _ALL))
 
 register("beside", Traits(shapes.unchanged, axes.same, copies=_FIRST))
 register("batch_norm", Traits(shapes.unchanged, axes.aligned, _last_axis))

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from keras_seqlayers.convert.errors import GraphImportError
+from keras_seqlayers.convert.graph.contexts import outermost
 from keras_seqlayers.convert.graph.ledger import Give, Ledger, Normalise
 from keras_seqlayers.convert.graph.nodes import Graph, Ref
-from keras_seqlayers.convert.graph.places import outermost
 from keras_seqlayers.convert.graph.tracing import downstream
 from keras_seqlayers.convert.importer import convert_graph
 from keras_seqlayers.convert.prepare.pipeline import Prepared

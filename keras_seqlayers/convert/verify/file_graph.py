@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from keras_seqlayers.convert.graph.contexts import outermost
 from keras_seqlayers.convert.graph.ledger import (
     Carry,
     Draw,
@@ -26,7 +27,6 @@ from keras_seqlayers.convert.graph.nodes import (
     identity_node,
     placeholder_node,
 )
-from keras_seqlayers.convert.graph.places import outermost
 from keras_seqlayers.convert.graph.tensors import numpy_dtype
 from keras_seqlayers.convert.graph.tracing import CALL_OPS, CARRIERS, CHECKS, VARIABLE_OPS
 from keras_seqlayers.convert.verify.cudnn import stand_in

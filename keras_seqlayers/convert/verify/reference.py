@@ -12,7 +12,7 @@ from keras_seqlayers.convert.graph.ledger import Carry, Ledger
 from keras_seqlayers.convert.graph.nodes import Ref
 from keras_seqlayers.convert.graph.pure_ops import PURE_OPS, READ_OPS, VARIABLE_OPS
 from keras_seqlayers.convert.verify.file_graph import FileGraph
-from keras_seqlayers.convert.verify.harmless import TRAP, harmless
+from keras_seqlayers.convert.verify.without_effects import TRAP, without_effects
 
 _TIMEOUT_MS = 600_000
 
@@ -43,7 +43,7 @@ class Reference:
         # A write within a cond runs as a part of that.
         self._writes = [ref for ref in file.writes if ref.node in file.graph.nodes]
         trusted = {ref.node for ref in (*own, *file.writes)}
-        graph = harmless(file.graph, [*self._outputs, *self._writes, *own], trusted)
+        graph = without_effects(file.graph, [*self._outputs, *self._writes, *own], trusted)
         self._encoded = Encoded(graph, PURE_OPS | READ_OPS | VARIABLE_OPS)
         try:
             self._loaded = self._encoded.load()

@@ -10,7 +10,7 @@ from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.graph.nodes import shape_fits
 from keras_seqlayers.convert.report import ImportReport, TensorReport
 from keras_seqlayers.convert.verify.closeness import check_tolerance, difference
-from keras_seqlayers.padding.opaque.sandbox import leaving_no_trace
+from keras_seqlayers.padding.custom.sandbox import leaving_no_trace
 
 
 def compare_saved(

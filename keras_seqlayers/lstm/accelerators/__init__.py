@@ -13,7 +13,7 @@ from keras_seqlayers import export, internals
 from keras_seqlayers.lstm import exported, portable
 from keras_seqlayers.lstm.accelerators import on_cudnn
 from keras_seqlayers.lstm.equations import Cell, Gates, State
-from keras_seqlayers.lstm.needs import Needs
+from keras_seqlayers.lstm.wanted import Wanted
 from keras_seqlayers.types import Tensor
 
 _enabled = True
@@ -53,7 +53,7 @@ def rules_out_xla() -> bool:
 
 
 def run(
-    cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, wanted: Wanted
 ) -> tuple[Tensor, State]:
     """`portable.run` by the fastest means."""
     if internals.is_dry_run():  # which wants only shapes, and is not worth tracing a loop for
@@ -61,13 +61,13 @@ def run(
     own_gradient = _allows_own_gradient(cell, x, state)
     if export.is_under_way():
         if keras.backend.backend() == "tensorflow":
-            return exported.run(cell, x, real, state, needs)
+            return exported.run(cell, x, real, state, wanted)
     elif _enabled and own_gradient and 0 not in tuple(x.shape):
         if on_cudnn.serves(cell, x):
             with contextlib.suppress(NotImplementedError):
-                return on_cudnn.run(cell, x, real, state, needs)
+                return on_cudnn.run(cell, x, real, state, wanted)
         if (accelerator := _accelerator()) and accelerator.serves(x):
-            return accelerator.run(cell, x, real, state, needs)
+            return accelerator.run(cell, x, real, state, wanted)
     return portable.run(cell, x, real, state, own_gradient)
 
 

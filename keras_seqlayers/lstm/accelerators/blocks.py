@@ -18,7 +18,7 @@ from keras_seqlayers.lstm.equations import Cell, Gates, State, dropped, select
 from keras_seqlayers.types import Tensor
 
 
-class Trace(NamedTuple):
+class Saved(NamedTuple):
     """What the backward pass needs from each step. The rest is cheaper to compute again."""
 
     before: State
@@ -28,7 +28,7 @@ class Trace(NamedTuple):
     ci: Tensor
 
     @classmethod
-    def filled_by(cls, make: Callable[[], Any]) -> "Trace":
+    def filled_by(cls, make: Callable[[], Any]) -> "Saved":
         return cls(State(make(), make()), make(), make(), make(), make())
 
 
@@ -46,7 +46,7 @@ def even_length(steps: Any, most: Any) -> Any:
 
 def forward(
     cell: Cell, x: Tensor, real: Tensor | None, state: State, traced: bool
-) -> tuple[Tensor, State, Trace | tuple[()]]:
+) -> tuple[Tensor, State, Saved | tuple[()]]:
     """The outputs, the final state and, if `traced`, the trace."""
     steps, length, (begin, end) = ops.shape(x)[0], _block_length(x), _real_range(x, real)
     # Here the weights have to be transposed first, which only a long run repays.
@@ -63,20 +63,20 @@ def forward(
             z = _read(projected, t - start) + cell.bias + recur(dropped(cell, state.h))
             gates, is_real = equations.step(cell, z, state.c), _read(real, t)
             if traced:
-                trace = _write(trace, t, Trace(state, gates.i, gates.f, gates.o, gates.ci))
+                trace = _write(trace, t, Saved(state, gates.i, gates.f, gates.o, gates.ci))
             state = State(select(is_real, gates.h, state.h), select(is_real, gates.cs, state.c))
             return t + 1, _write(hs, t, state.h), state, trace
 
         return ops.while_loop(lambda t, *_: t < stop, advance, (first, *carry))
 
     zeros = ops.zeros((steps, *ops.shape(state.h)), x.dtype)
-    carry = begin, zeros, state, Trace.filled_by(lambda: zeros) if traced else ()
+    carry = begin, zeros, state, Saved.filled_by(lambda: zeros) if traced else ()
     _, hs, state, trace = _for_blocks(x, lambda first, *_: first < end, run_block, carry)
     return select(real, hs), state, trace
 
 
 def backward(
-    cell: Cell, x: Tensor, real: Tensor | None, trace: Trace, dy: Tensor, final: State
+    cell: Cell, x: Tensor, real: Tensor | None, trace: Saved, dy: Tensor, final: State
 ) -> tuple[list[Tensor], Tensor, State]:
     """The gradients of the weights, of `x` and of the initial state."""
     length, (begin, end) = _block_length(x), _real_range(x, real)
@@ -143,7 +143,7 @@ def _step_product(weights: Tensor, batch: int | None, may_turn: bool) -> Callabl
     return lambda rows: ops.transpose(-ops.matmul(turned, -ops.transpose(rows)))
 
 
-def _gates(cell: Cell, trace: Trace) -> Gates:
+def _gates(cell: Cell, trace: Saved) -> Gates:
     cs = equations.cell_state(cell, trace.i, trace.f, trace.ci, trace.before.c)
     return Gates(trace.i, cs, trace.f, trace.o, trace.ci, cell.form.activation(cs), None)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from keras import ops
 
 from keras_seqlayers.lstm.equations import Cell, Form, State, select
-from keras_seqlayers.lstm.needs import Needs
+from keras_seqlayers.lstm.wanted import Wanted
 from keras_seqlayers.packing import Packing
 from keras_seqlayers.types import Tensor
 
@@ -22,7 +22,7 @@ def suits(cell: Cell) -> bool:
 
 
 def run(
-    kernel: Kernel, cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
+    kernel: Kernel, cell: Cell, x: Tensor, real: Tensor | None, state: State, wanted: Wanted
 ) -> tuple[Tensor, State]:
     """The kernel computes in the precision of `x`, which under mixed precision is narrow."""
     narrow, wide = x.dtype, cell.bias.dtype
@@ -32,13 +32,13 @@ def run(
         y, final = kernel(cell, x, start)
         return y, State(*(ops.cast(part, wide) for part in final))
     packing, x = Packing(real), select(real, x)
-    if needs.final_c:
+    if wanted.final_c:
         cell, x = holding_at_padding(cell, x, real)
     y, final = kernel(cell, packing.to_front(x), start)
     started = packing.lengths[:, None] > 0
     last = packing.take(y, ops.maximum(packing.lengths - 1, 0))
     h, c = (select(started, ops.cast(a, wide), b) for a, b in ((last, state.h), (final.c, state.c)))
-    return select(real, packing.to_places(y)), State(h, c if needs.final_c else None)
+    return select(real, packing.to_places(y)), State(h, c if wanted.final_c else None)
 
 
 def holding_at_padding(cell: Cell, x: Tensor, real: Tensor) -> tuple[Cell, Tensor]:

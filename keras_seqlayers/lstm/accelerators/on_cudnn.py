@@ -6,7 +6,7 @@ from keras import ops
 from keras_seqlayers import internals
 from keras_seqlayers.lstm.accelerators import fused
 from keras_seqlayers.lstm.equations import Cell, State
-from keras_seqlayers.lstm.needs import Needs
+from keras_seqlayers.lstm.wanted import Wanted
 from keras_seqlayers.types import Tensor
 
 
@@ -25,20 +25,20 @@ def serves(cell: Cell, x: Tensor) -> bool:
 
 
 def run(
-    cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, wanted: Wanted
 ) -> tuple[Tensor, State]:
     """Raises `NotImplementedError` where this build of the backend turns out to have no cuDNN."""
     if keras.backend.backend() == "jax":
         from keras_seqlayers.lstm.accelerators.on_jax import wherever_it_runs
 
-        return fused.run(wherever_it_runs(_kernel), cell, x, real, state, needs)
+        return fused.run(wherever_it_runs(_kernel), cell, x, real, state, wanted)
     if x.shape[0] is not None:
-        return fused.run(_kernel, cell, x, real, state, needs)
+        return fused.run(_kernel, cell, x, real, state, wanted)
     # TensorFlow's op rejects a batch with no steps, so such a one gets a step of padding.
     steps = ops.shape(x)[0]
     extra = [(0, ops.maximum(1 - steps, 0)), (0, 0), (0, 0)]
     x, real = (each if each is None else ops.pad(each, extra) for each in (x, real))
-    y, final = fused.run(_kernel, cell, x, real, state, needs)
+    y, final = fused.run(_kernel, cell, x, real, state, wanted)
     held = (
         new if new is None else ops.where(steps > 0, new, old)
         for new, old in zip(final, state, strict=True)

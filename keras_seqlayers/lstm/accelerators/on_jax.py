@@ -16,7 +16,7 @@ from keras_seqlayers.lstm import portable
 from keras_seqlayers.lstm.accelerators import blocks
 from keras_seqlayers.lstm.accelerators.fused import Kernel
 from keras_seqlayers.lstm.equations import Cell, Form, State, widened
-from keras_seqlayers.lstm.needs import Needs
+from keras_seqlayers.lstm.wanted import Wanted
 from keras_seqlayers.types import Tensor
 
 CUDNN_PLATFORM = "cuda"
@@ -70,7 +70,7 @@ def wherever_it_runs(kernel: Kernel) -> Kernel:
 
 
 def run(
-    cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, wanted: Wanted
 ) -> tuple[Tensor, State]:
     cell, x = widened(cell, x)
     return _compiled(cell, x, real, state)

@@ -14,10 +14,10 @@ from keras import ops
 
 from keras_seqlayers import export
 from keras_seqlayers.lstm import portable
-from keras_seqlayers.lstm.accelerators import blocks, steady_rows, warmth
+from keras_seqlayers.lstm.accelerators import blocks, compile_cost, steady_rows
 from keras_seqlayers.lstm.arguments import Arguments
 from keras_seqlayers.lstm.equations import Cell, State, select, widened
-from keras_seqlayers.lstm.needs import NO_SECOND_ORDER, Needs
+from keras_seqlayers.lstm.wanted import NO_SECOND_ORDER, Wanted
 from keras_seqlayers.types import Tensor
 
 # The blocks in a segment, by whether the length is known. Segments of padding need no trace.
@@ -38,7 +38,7 @@ def is_transforming(arguments: Any) -> bool:
 
 
 def run(
-    cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, wanted: Wanted
 ) -> tuple[Tensor, State]:
     arguments = Arguments(*widened(cell, x), real, state)
 
@@ -47,9 +47,9 @@ def run(
         # Out of the tape's sight, or it would prepare XLA's functions for differentiation.
         given = arguments.unpack([tf.stop_gradient(t) for t in tensors])
         is_compiled = tf.__internal__.get_enclosing_xla_context() is not None
-        is_warm = is_compiled or steady_rows() is not None
-        passes = _compiled_passes(*given) if is_warm else _Tiers(*given)
-        y, final, traces = passes.forward(traced=needs.gradients)
+        is_worth_compiling = is_compiled or steady_rows() is not None
+        passes = _compiled_passes(*given) if is_worth_compiling else _Tiers(*given)
+        y, final, traces = passes.forward(traced=wanted.gradients)
 
         def gradient(*upstream: Tensor) -> tuple[Tensor, ...]:
             dy, dh, dc = (tf.stop_gradient(tf.convert_to_tensor(u)) for u in upstream)
@@ -95,7 +95,9 @@ class _Tiers:
         self.cold = _Loops(cell, x, real, state)
         weights = cell.kernel.shape.num_elements() + cell.recurrent_kernel.shape.num_elements()
         (steps, batch, _), is_fixed = ops.shape(x), x.shape.is_fully_defined()
-        self.is_warm = warmth.is_warm(batch, self.warm.rows, steps, weights, is_fixed)
+        self.is_worth_compiling = compile_cost.is_worth_compiling(
+            batch, self.warm.rows, steps, weights, is_fixed
+        )
 
     def forward(self, traced: bool) -> tuple[Tensor, State, Any]:
         def warm() -> Any:
@@ -106,13 +108,13 @@ class _Tiers:
             y, final, kept = self.cold.forward()
             return y, final, (self.warm.blank(), kept) if traced else ()
 
-        y, final, kept = tf.cond(self.is_warm, warm, cold)
+        y, final, kept = tf.cond(self.is_worth_compiling, warm, cold)
         y = tf.ensure_shape(y, (*self.x.shape[:2], self.state.h.shape[1]))
         return y, _shaped(final, self.state), kept
 
     def backward(self, kept: Any, dy: Tensor, final: State) -> tuple[list[Tensor], Tensor, State]:
         gradients = tf.cond(
-            self.is_warm,
+            self.is_worth_compiling,
             lambda: self.warm.backward(kept[0], dy, final),
             lambda: self.cold.backward(kept[1], dy, final),
         )
@@ -162,8 +164,8 @@ class _Whole:
         trace, dy = tf.nest.map_structure(shaped, (trace, dy))
         return _backward(self.cell, self.x, self.real, trace, dy, _shaped(final, self.state))
 
-    def blank(self) -> blocks.Trace:
-        return blocks.Trace.filled_by(partial(tf.zeros, (0, 0, 0), self.x.dtype))
+    def blank(self) -> blocks.Saved:
+        return blocks.Saved.filled_by(partial(tf.zeros, (0, 0, 0), self.x.dtype))
 
 
 class _Segments:
@@ -212,8 +214,8 @@ class _Segments:
         _, state, dx, weights = tf.while_loop(lambda index, *_: index >= 0, body, start)
         return weights, self._join(dx), State(*(part[: self.batch] for part in state))
 
-    def blank(self) -> blocks.Trace:
-        return blocks.Trace.filled_by(partial(self._array, self.units))
+    def blank(self) -> blocks.Saved:
+        return blocks.Saved.filled_by(partial(self._array, self.units))
 
     def _pad(self, state: Tensor) -> Tensor:
         padded = tf.pad(state, [(0, self.rows - self.batch), (0, 0)])

@@ -10,7 +10,7 @@ import torch
 from keras_seqlayers.lstm.accelerators import fused
 from keras_seqlayers.lstm.accelerators.torch_loop import run_packed
 from keras_seqlayers.lstm.equations import Cell, State, widened
-from keras_seqlayers.lstm.needs import Needs
+from keras_seqlayers.lstm.wanted import Wanted
 from keras_seqlayers.packing import real_first
 from keras_seqlayers.types import Tensor
 
@@ -29,12 +29,12 @@ def is_transforming(arguments: Any) -> bool:
 
 @torch.compiler.disable  # it would unroll the loop, and again for every length
 def run(
-    cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, wanted: Wanted
 ) -> tuple[Tensor, State]:
     if _can_fuse(cell, real) and not x.is_cpu:
-        return fused.run(_fused, cell, x, real, state, needs)
+        return fused.run(_fused, cell, x, real, state, wanted)
     with torch.autocast(x.device.type, enabled=False):  # it would mix dtypes in ops done in place
-        return _run_wide(*widened(cell, x), real, state, needs)
+        return _run_wide(*widened(cell, x), real, state, wanted)
 
 
 def _can_fuse(cell: Cell, real: Tensor | None) -> bool:
@@ -43,7 +43,7 @@ def _can_fuse(cell: Cell, real: Tensor | None) -> bool:
 
 
 def _run_wide(
-    cell: Cell, x: Tensor, real: Tensor | None, state: State, needs: Needs
+    cell: Cell, x: Tensor, real: Tensor | None, state: State, wanted: Wanted
 ) -> tuple[Tensor, State]:
     # The kernel first rearranges the weights, which a few steps with many units do not repay.
     is_fused = _can_fuse(cell, real) and 50 * len(x) >= len(cell.recurrent_kernel)
@@ -58,7 +58,7 @@ def _run_wide(
         zero: Tensor = sum(tensor[:0].sum() for tensor in (*cell.weights, x, *state))
         return zero.expand(len(x), *state.h.shape).clone(), State(state.h + zero, state.c + zero)
     if is_fused:
-        return _fused_ragged(cell, x, real[..., 0], state, needs)
+        return _fused_ragged(cell, x, real[..., 0], state, wanted)
     return _loop_ragged(cell, x, real[..., 0], lengths, state)
 
 
@@ -91,24 +91,26 @@ def _in_one_buffer(weights: list[Tensor]) -> list[Tensor]:
 
 
 def _fused_ragged(
-    cell: Cell, x: Tensor, real: Tensor, state: State, needs: Needs
+    cell: Cell, x: Tensor, real: Tensor, state: State, wanted: Wanted
 ) -> tuple[Tensor, State]:
     front = _at_front(real.sum(0))
     if torch.equal(front, real[: len(front)]):
-        y, state = _fused_padded(cell, x[: len(front)], front, state, needs)
+        y, state = _fused_padded(cell, x[: len(front)], front, state, wanted)
         left_out = len(x) - len(y)
         return torch.nn.functional.pad(y, (0, 0, 0, 0, 0, left_out)) if left_out else y, state
     sources = _sources(real, front).flatten()
-    y, state = _fused_padded(cell, _take(x, sources).unflatten(0, front.shape), front, state, needs)
+    y, state = _fused_padded(
+        cell, _take(x, sources).unflatten(0, front.shape), front, state, wanted
+    )
     return _put(y.flatten(0, 1), sources, x), state
 
 
 def _fused_padded(
-    cell: Cell, x: Tensor, real: Tensor, state: State, needs: Needs
+    cell: Cell, x: Tensor, real: Tensor, state: State, wanted: Wanted
 ) -> tuple[Tensor, State]:
     """For padding after the real steps, which can reach only gradients and the final `c`."""
     padded_rows = (~real).flatten().nonzero()[:, 0]
-    if needs.final_c:
+    if wanted.final_c:
         cell, x = fused.holding_at_padding(cell, _zeroed(x, padded_rows), real[..., None])
     elif torch.is_grad_enabled():
         x = _zeroed(x, padded_rows)
@@ -116,7 +118,7 @@ def _fused_padded(
     y, lengths = _zeroed(y, padded_rows, copy=y.requires_grad), real.sum(0)
     last = _take(y, (lengths - 1).clamp(min=0) * len(lengths) + _row_numbers(lengths))
     h = torch.where(real[0, :, None], last, state.h)
-    return y, State(h, final.c if needs.final_c else None)
+    return y, State(h, final.c if wanted.final_c else None)
 
 
 def _zeroed(sequence: Tensor, rows: Tensor, copy: bool = True) -> Tensor:

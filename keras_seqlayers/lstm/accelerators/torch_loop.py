@@ -10,8 +10,8 @@ import torch
 from keras import activations
 
 from keras_seqlayers.lstm.equations import Cell, Form, State
-from keras_seqlayers.lstm.needs import NO_SECOND_ORDER
 from keras_seqlayers.lstm.slopes import SLOPES, Function
+from keras_seqlayers.lstm.wanted import NO_SECOND_ORDER
 from keras_seqlayers.types import Tensor
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from keras_seqlayers.padding.plan.steps import LAYER_RULES
 from keras_seqlayers.padding.rules import (
     attention,
     indexing,
@@ -18,7 +19,6 @@ from keras_seqlayers.padding.rules import (
     stock,
     windows,
 )
-from keras_seqlayers.padding.steps import LAYER_RULES
 
 __all__ = [
     "attention",

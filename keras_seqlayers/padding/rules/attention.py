@@ -6,9 +6,9 @@ from keras import ops, tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.meeting import meet, require_axes
-from keras_seqlayers.padding.steps import Call, Needs, Site, Spec, Step, rule
-from keras_seqlayers.padding.timelines import Axis, Layout, Timeline
+from keras_seqlayers.padding.plan.alignment import align, require_axes
+from keras_seqlayers.padding.plan.steps import Call, Needs, Site, Spec, Step, rule
+from keras_seqlayers.padding.plan.timelines import Axis, Layout, Timeline
 from keras_seqlayers.types import Tensor
 
 
@@ -24,7 +24,7 @@ def attention(site: Site) -> Step:
     if not any(layout.timelines for layout in layouts) and not is_charged:
         return Step([query.layout.rows_only(rank) for rank in site.ranks], needs=Needs.NOTHING)
     if is_charged or any(layout.rank != 3 for layout in layouts):
-        return site.planner.opaque(site)
+        return site.planner.by_trial(site)
     for spec in query, *memory:
         require_axes(site, spec, 0, [1])
 
@@ -35,16 +35,16 @@ def attention(site: Site) -> Step:
     if isinstance(allowed, Spec):
         labels = ["b", "h", "q", key_label] if allowed.rank == 4 else ["b", "q", key_label]
         operands.append((allowed, labels[-allowed.rank :]))
-    meeting = meet(site, operands)
-    axes, takes = meeting.axes, meeting.takes
+    alignment = align(site, operands)
+    axes, takes = alignment.axes, alignment.takes
 
     # These count positions. Causal self-attention needs only their order.
     is_causal = site.kwargs.get("use_causal_mask") and axes["q"] is not axes[key_label]
     counts = is_causal or internals.attention_window(site.op)
     if counts:
         if isinstance(allowed, Spec) and not allowed.layout.timelines:
-            return site.planner.opaque(site)
-        axes, takes, _ = meeting.packed(site)
+            return site.planner.by_trial(site)
+        axes, takes, _ = alignment.packed(site)
     rows, columns, batch = axes["q"], axes[key_label], axes["b"]
 
     def run(call: Call) -> Any:
@@ -55,7 +55,7 @@ def attention(site: Site) -> Step:
 
     scores = (batch, *[None] * (not is_single_head), rows, columns)
     gives = [Layout((batch, rows, *[None] * (site.ranks[0] - 2))), Layout(scores)]
-    needs = Needs.WRAPPER if counts or meeting.needs is Needs.WRAPPER else Needs.KERAS_MASK
+    needs = Needs.WRAPPER if counts or alignment.needs is Needs.WRAPPER else Needs.KERAS_MASK
     return Step(gives[: len(site.ranks)], run, takes, needs=needs)
 
 
@@ -69,15 +69,15 @@ def dot_product_attention(site: Site) -> Step:
     query, key, value = site.args[:3]
     has_more = any(site.kwargs.get(name) is not None for name in ("bias", "mask"))
     if has_more or any(spec.layout.is_nested for spec in site.specs):
-        return site.planner.opaque(site)
+        return site.planner.by_trial(site)
     for spec in query, key, value:
         require_axes(site, spec, 0, [1])
     key_label = "q" if query in (key, value) else "k"
     operands = [(query, ["b", "q"]), (key, ["b", key_label]), (value, ["b", key_label])]
-    meeting = meet(site, operands).packed(site)
+    alignment = align(site, operands).packed(site)
 
     def run(call: Call) -> Tensor:
-        if (real := _mask(call, meeting.axes[key_label])) is None:
+        if (real := _mask(call, alignment.axes[key_label])) is None:
             return call()
         batch, queries, heads, _ = ops.shape(call.x)
         keys = ops.arange(ops.shape(real)[1], dtype="int32")
@@ -88,4 +88,4 @@ def dot_product_attention(site: Site) -> Step:
         allowed = ops.broadcast_to(allowed, (batch, heads, queries, ops.shape(real)[1]))
         return call(op=internals.variant(site.op, is_causal=False), mask=allowed)
 
-    return Step([meeting.layout(["b", "q", "heads", "features"])], run, meeting.takes)
+    return Step([alignment.layout(["b", "q", "heads", "features"])], run, alignment.takes)

@@ -6,10 +6,10 @@ from keras import ops
 
 from keras_seqlayers.packing import take_steps
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.meeting import packed
-from keras_seqlayers.padding.run import Run
-from keras_seqlayers.padding.steps import Call, Needs, Site, Step, rule
-from keras_seqlayers.padding.timelines import Grid, Layout, Timeline
+from keras_seqlayers.padding.plan.alignment import packed
+from keras_seqlayers.padding.plan.run import Run
+from keras_seqlayers.padding.plan.steps import Call, Needs, Site, Step, rule
+from keras_seqlayers.padding.plan.timelines import Grid, Layout, Timeline
 from keras_seqlayers.types import Tensor
 
 _ALL, _REVERSED = slice(None), slice(None, None, -1)
@@ -25,7 +25,7 @@ def get_item(site: Site) -> Step:
 def take(site: Site) -> Step:
     index = site.args[1] if len(site.args) > 1 else site.kwargs["indices"]
     if not isinstance(index, int) or site.op.axis is None:
-        return site.planner.opaque(site)
+        return site.planner.by_trial(site)
     return _index(site, [*[_ALL] * site.axes(site.op.axis)[0], index])
 
 
@@ -33,7 +33,7 @@ def _index(site: Site, key: list[Any]) -> Step:
     if len(site.specs) > 1 or not all(
         item is None or item is ... or isinstance(item, int | slice) for item in key
     ):
-        return site.planner.opaque(site)
+        return site.planner.by_trial(site)
     key = _spelled_out(key, site.x.rank)
     counter = iter(range(site.x.rank))
     axes = [None if item is None else next(counter) for item in key]

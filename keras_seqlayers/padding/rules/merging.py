@@ -11,13 +11,13 @@ from keras import ops, tree
 from keras_seqlayers import export, internals
 from keras_seqlayers.packing import merge_leading
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.formats import AXES, mask_format, reformat
-from keras_seqlayers.padding.meeting import meet, require_axes
-from keras_seqlayers.padding.plans import Plan, settled
-from keras_seqlayers.padding.run import Run
-from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Spec, Step, rule, substitute
-from keras_seqlayers.padding.stock import entry_padding_value, stock_class
-from keras_seqlayers.padding.timelines import BATCH, Axis, Layout, Rows, Timeline
+from keras_seqlayers.padding.masks.formats import AXES, mask_format, reformat
+from keras_seqlayers.padding.plan.alignment import align, require_axes
+from keras_seqlayers.padding.plan.plans import Plan, settled
+from keras_seqlayers.padding.plan.run import Run
+from keras_seqlayers.padding.plan.steps import Call, Fill, Needs, Site, Spec, Step, rule, substitute
+from keras_seqlayers.padding.plan.stock import entry_padding_value, stock_class
+from keras_seqlayers.padding.plan.timelines import BATCH, Axis, Layout, StepRows, Timeline
 from keras_seqlayers.types import Tensor
 
 # These are finite, with finite gradients, on a row of zeros, which costs less than a stand-in.
@@ -39,21 +39,23 @@ class Merging:
         for spec in self.sequences:
             require_axes(site, spec, self.axes[0], self.axes[1:])
         labels = dict(zip(self.axes, "bt", strict=True))
-        meeting = meet(
+        alignment = align(
             site, [(s, [labels.get(a, (s, a)) for a in range(s.rank)]) for s in self.sequences]
         )
-        self.batch, timeline = meeting.axes["b"] or BATCH, meeting.axes["t"]
+        self.batch, timeline = alignment.axes["b"] or BATCH, alignment.axes["t"]
         is_nested = any(spec.layout.is_nested for spec in self.sequences)
         is_alone = len(self.inputs) == 1
         self.entry_value = entry_padding_value(site.op.layer, is_nested) if is_alone else None
         self.narrows = self.mask_zero or self.entry_value is not None or is_nested
-        self.rows = Rows() if timeline or self.narrows or isinstance(self.batch, Rows) else BATCH
+        self.rows = (
+            StepRows() if timeline or self.narrows or isinstance(self.batch, StepRows) else BATCH
+        )
         self.merged = {spec: self._merged(spec) for spec in self.sequences}
         self.inner: Plan = site.planner.plan(
             site.op.layer, *substitute((site.args, site.kwargs), self.merged)
         )
         self.narrows |= any(self._is_narrower(g) or g.timelines for g in self.inner.gives)
-        self.takes = {s: meeting.takes.get(s, s.layout) for s in self.sequences}
+        self.takes = {s: alignment.takes.get(s, s.layout) for s in self.sequences}
         self.before = self.after = timeline if isinstance(timeline, Timeline) else None
         if self.narrows:
             site.planner.masking.append(site.op)
@@ -66,7 +68,7 @@ class Merging:
         return Step(self.gives, self._run, self.takes, Fill.ANYTHING, Needs.KERAS_MASK)
 
     def _is_narrower(self, layout: Layout) -> bool:
-        return isinstance(layout.batch, Rows) and layout.batch is not self.rows
+        return isinstance(layout.batch, StepRows) and layout.batch is not self.rows
 
     def _step_axes(self, rank: int) -> list[int]:
         return [axis for axis in range(rank) if axis not in self.axes]
@@ -115,7 +117,7 @@ class Merging:
             if self.mask_zero:  # what lies under a nested mask does not count
                 tensors = [run.fill(call.values[spec], self.takes[spec]) for spec in self.inputs]
             found.append(real_by_value(self.entry_value, tensors, self.axes, self.mask_zero))
-        if not found and (self.narrows or isinstance(self.batch, Rows)):
+        if not found and (self.narrows or isinstance(self.batch, StepRows)):
             found.append(ops.ones([ops.shape(first)[axis] for axis in self.axes], "bool"))
         return masks.combine(*found)
 
@@ -137,7 +139,7 @@ class Merging:
             real = masks.combine(real, self._part_mask(run.mask(layout.batch), grid))  # type: ignore[arg-type]
         if self.narrows and self.after:
             run.masks[self.after] = real
-            run.sequences_seen += [] if isinstance(self.batch, Rows) else [self.after]
+            run.sequences_seen += [] if isinstance(self.batch, StepRows) else [self.after]
         rows = grid[0] * grid[1]
         for index, (inner, outer) in enumerate(zip(self.inner.gives, self.gives, strict=True)):
             if flat[index] is not None:
@@ -149,7 +151,9 @@ class Merging:
         return tree.pack_sequence_as(outputs, flat)
 
     def _accelerator(self, call: Call) -> Any:
-        is_simple = len(self.site.specs) == 1 and not (self.narrows or isinstance(self.batch, Rows))
+        is_simple = len(self.site.specs) == 1 and not (
+            self.narrows or isinstance(self.batch, StepRows)
+        )
         return masks.accelerator_for(call.x) if is_simple and self._is_tame() else None
 
     def _run_real_rows(self, call: Call, rows: Any, grid: Sequence[Any]) -> Tensor:
@@ -167,9 +171,9 @@ class Merging:
 
     def _merge_all(self, call: Call, real: Tensor | None) -> dict[Spec, Tensor]:
         run = call.run
-        if not isinstance(self.rows, Rows):
+        if not isinstance(self.rows, StepRows):
             return {new: self._merge(call.values[old]) for old, new in self.merged.items()}
-        outer = run.mask(self.batch) if isinstance(self.batch, Rows) else None
+        outer = run.mask(self.batch) if isinstance(self.batch, StepRows) else None
         rows = run.masks[self.rows] = self._merge_mask(masks.combine(real, outer))
         stand_in, values = None if self._is_tame() else StandIn(rows), {}
         for old, new in self.merged.items():

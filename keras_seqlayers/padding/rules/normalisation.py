@@ -5,9 +5,9 @@ from typing import Any
 
 from keras import backend, ops
 
+from keras_seqlayers.padding.plan.steps import Call, Needs, Site, Step, rule, unchanged
+from keras_seqlayers.padding.plan.timelines import Layout
 from keras_seqlayers.padding.rules.reductions import moments
-from keras_seqlayers.padding.steps import Call, Needs, Site, Step, rule, unchanged
-from keras_seqlayers.padding.timelines import Layout
 from keras_seqlayers.types import Tensor
 
 

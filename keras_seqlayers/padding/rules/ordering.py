@@ -4,11 +4,11 @@ from keras import ops
 
 from keras_seqlayers.packing import take_steps
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.meeting import packed
+from keras_seqlayers.padding.plan.alignment import packed
+from keras_seqlayers.padding.plan.steps import Call, Fill, Needs, Site, Step, rule, unchanged
+from keras_seqlayers.padding.plan.timelines import Layout
 from keras_seqlayers.padding.rules.reductions import extreme
 from keras_seqlayers.padding.rules.windows import resizing
-from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step, rule, unchanged
-from keras_seqlayers.padding.timelines import Layout
 from keras_seqlayers.types import Tensor
 
 

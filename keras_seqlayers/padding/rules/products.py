@@ -3,36 +3,36 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from keras_seqlayers.padding.meeting import meet
-from keras_seqlayers.padding.steps import Fill, Site, Spec, Step, rule
-from keras_seqlayers.padding.timelines import Batch, Layout, Timeline
+from keras_seqlayers.padding.plan.alignment import align
+from keras_seqlayers.padding.plan.steps import Fill, Site, Spec, Step, rule
+from keras_seqlayers.padding.plan.timelines import Batch, Layout, Timeline
 
 Labels = Sequence[Hashable]
 
 
 def _product(site: Site, operands: Sequence[tuple[Spec, Labels]], result: Labels) -> Step:
-    meeting = meet(site, operands)
-    summed = [axis for label, axis in meeting.axes.items() if label not in result and axis]
-    layout = meeting.layout(result)
+    alignment = align(site, operands)
+    summed = [axis for label, axis in alignment.axes.items() if label not in result and axis]
+    layout = alignment.layout(result)
     if any(isinstance(axis, Batch) for axis in summed) or (summed and layout.is_nested):
-        return site.planner.opaque(site)
+        return site.planner.by_trial(site)
     seen: dict[Spec, tuple[Any, ...]] = {}
     for spec, labels in operands:  # a tensor that comes twice can be moved only one way
         roles = tuple(
-            meeting.axes[label] if spec.layout.axes[a] else None for a, label in enumerate(labels)
+            alignment.axes[label] if spec.layout.axes[a] else None for a, label in enumerate(labels)
         )
         if seen.setdefault(spec, roles) != roles:
-            return site.planner.opaque(site)
+            return site.planner.by_trial(site)
     if any(isinstance(axis, Timeline) for axis in summed):
-        return Step([layout], takes=meeting.takes, fill=Fill.ZEROS)
+        return Step([layout], takes=alignment.takes, fill=Fill.ZEROS)
     fill = Fill.ONES if getattr(site.op, "normalize", False) else Fill.FINITE
-    return Step([layout], takes=meeting.takes, fill=fill, needs=meeting.needs)
+    return Step([layout], takes=alignment.takes, fill=fill, needs=alignment.needs)
 
 
 def _equation(site: Site, equation: str, specs: Sequence[Spec]) -> Step:
     left, arrow, right = equation.replace(" ", "").partition("->")
     if not arrow:
-        return site.planner.opaque(site)
+        return site.planner.by_trial(site)
 
     def labels(term: str, rank: int) -> Labels:
         before, _, after = term.partition("...")

@@ -9,11 +9,11 @@ from keras import ops, tree
 from keras_seqlayers import export, internals
 from keras_seqlayers.packing import take_steps
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.formats import AXES
-from keras_seqlayers.padding.meeting import require_axes
-from keras_seqlayers.padding.plans import settled
-from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Spec, Step, rule
-from keras_seqlayers.padding.timelines import Layout, Timeline
+from keras_seqlayers.padding.masks.formats import AXES
+from keras_seqlayers.padding.plan.alignment import require_axes
+from keras_seqlayers.padding.plan.plans import settled
+from keras_seqlayers.padding.plan.steps import Call, Fill, Needs, Site, Spec, Step, rule
+from keras_seqlayers.padding.plan.timelines import Layout, Timeline
 from keras_seqlayers.types import Tensor
 
 NAMES = ("RNN", "SimpleRNN", "LSTM", "GRU", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D")
@@ -42,7 +42,7 @@ def _forwards_on_packed_rows(site: Site) -> Step:
     """
     layer, layout = site.op, site.x.layout
     if not isinstance(site.args[0], Spec) and any(spec.layout.timelines for spec in site.specs):
-        return site.planner.opaque(site)
+        return site.planner.by_trial(site)
     require_axes(site, site.x, 0, [1])
     gives = [layout.rows_only(rank) for rank in site.ranks]
     if (timeline := layout.timelines.get(1)) is None:

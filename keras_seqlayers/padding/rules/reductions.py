@@ -9,11 +9,11 @@ import numpy as np
 from keras import backend, layers, ops
 
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.meeting import aligned, meet, packed, require_axes
-from keras_seqlayers.padding.run import Run
-from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Spec, Step, rule, unchanged
-from keras_seqlayers.padding.stock import stock_class
-from keras_seqlayers.padding.timelines import Layout, Timeline
+from keras_seqlayers.padding.plan.alignment import align, aligned, packed, require_axes
+from keras_seqlayers.padding.plan.run import Run
+from keras_seqlayers.padding.plan.steps import Call, Fill, Needs, Site, Spec, Step, rule, unchanged
+from keras_seqlayers.padding.plan.stock import stock_class
+from keras_seqlayers.padding.plan.timelines import Layout, Timeline
 from keras_seqlayers.types import Tensor
 
 
@@ -70,7 +70,7 @@ def reduction(site: Site) -> Step:
 @rule(ops="Average")
 def average(site: Site) -> Step:
     if len(site.args) > 1 or site.kwargs.get("weights") is not None:
-        return site.planner.opaque(site)
+        return site.planner.by_trial(site)
     return _reduce(site, "Mean", site.axes(site.op.axis), keep=False)
 
 
@@ -148,12 +148,12 @@ def softmax(site: Site) -> Step:
 
 def softmax_over(site: Site, axes: list[int]) -> Step:
     allowed = site.kwargs.get("mask")
-    meeting = meet(site, list(aligned(site.specs, site.x.rank).items()))
-    layout = meeting.layout(range(site.x.rank))
+    alignment = align(site, list(aligned(site.specs, site.x.rank).items()))
+    layout = alignment.layout(range(site.x.rank))
     if not any(layout.axes[axis] for axis in axes):
         step = unchanged(site, layout)
         # With a sequence's Keras mask, the layer would broadcast it against the last axes.
-        step.takes, step.run = meeting.takes, Call.with_masks if allowed else step.run
+        step.takes, step.run = alignment.takes, Call.with_masks if allowed else step.run
         if stock_class(site.op) is layers.Softmax and layout.timelines and not allowed:
             step.needs = Needs.WRAPPER
         return step
@@ -168,14 +168,14 @@ def softmax_over(site: Site, axes: list[int]) -> Step:
         scores = masks.fill(x, real, math.ldexp(extreme(x.dtype, is_lowest=True), -1))
         return masks.fill(call(scores), real)
 
-    return Step([layout], run, meeting.takes)
+    return Step([layout], run, alignment.takes)
 
 
 @rule(layers="UnitNormalization", ops="Normalize")
 def unit_length(site: Site) -> Step:
     layout, axes = site.x.layout, site.axes(site.op.axis)
     if layout.batch_axis in axes:
-        return site.planner.opaque(site)
+        return site.planner.by_trial(site)
     if not any(axis in layout.timelines for axis in axes):
         return unchanged(site, fill=Fill.ONES)
     return Step([Layout(layout.axes)], fill=Fill.ZEROS)

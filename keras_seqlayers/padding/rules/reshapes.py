@@ -7,15 +7,15 @@ from keras import ops
 
 from keras_seqlayers.packing import merge_leading
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.meeting import packed
+from keras_seqlayers.padding.plan.alignment import packed
+from keras_seqlayers.padding.plan.steps import Call, Fill, Needs, Site, Step, rule, unchanged
+from keras_seqlayers.padding.plan.timelines import Grid, Layout, StepRows, Timeline
 from keras_seqlayers.padding.rules.stepwise import sees_zeros
 from keras_seqlayers.padding.rules.windows import repeated
-from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step, rule, unchanged
-from keras_seqlayers.padding.timelines import Grid, Layout, Rows, Timeline
 from keras_seqlayers.types import Shape, Tensor
 
 
-class Merged(Rows):
+class Merged(StepRows):
     """The rows that a reshape has made of the steps of a sequence of fixed length."""
 
     def __init__(self, source: Layout, length: int | None) -> None:
@@ -28,7 +28,7 @@ def reshape(site: Site) -> Step:
     layout, old, new = site.x.layout, site.x.shape, tuple(site.outputs[0].shape)
     target = getattr(site.op, "newshape", None)
     if layout.batch_axis != 0:
-        return site.planner.opaque(site)
+        return site.planner.by_trial(site)
     if target is not None and not _keeps_rows(old, tuple(target)):
         return _merge_or_part(site, new)
     if not layout.timelines:
@@ -37,7 +37,7 @@ def reshape(site: Site) -> Step:
         target = (None, *getattr(site.op, "target_shape", (-1,)))
     axis, *others = layout.timelines
     if others:
-        return site.planner.opaque(site)
+        return site.planner.by_trial(site)
     is_turned = getattr(site.op, "data_format", None) == "channels_first" and len(old) > 2
     place = None if is_turned else _place_of_time(old, new, axis, tuple(target))
     if place is not None:

@@ -7,10 +7,10 @@ from keras import ops, tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.packing import take_steps
-from keras_seqlayers.padding.meeting import meet
+from keras_seqlayers.padding.plan.alignment import align
+from keras_seqlayers.padding.plan.steps import Call, Fill, Needs, Site, Step, rule, unchanged
+from keras_seqlayers.padding.plan.timelines import Grid, Layout, Timeline
 from keras_seqlayers.padding.rules.windows import repeated, resizing
-from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step, rule, unchanged
-from keras_seqlayers.padding.timelines import Grid, Layout, Timeline
 from keras_seqlayers.types import Tensor
 
 
@@ -57,11 +57,11 @@ def repeat_vector(site: Site) -> Step:
 @rule(ops="Repeat")
 def repeat(site: Site) -> Step:
     if site.op.axis is None or not isinstance(site.op.repeats, int):
-        return site.planner.opaque(site)
+        return site.planner.by_trial(site)
     (axis,), layout = site.axes(site.op.axis), site.x.layout
     if axis in layout.timelines and not layout.is_nested:
         return Step([repeated(layout, axis, site.op.repeats)])
-    return site.planner.opaque(site) if layout.axes[axis] else unchanged(site)
+    return site.planner.by_trial(site) if layout.axes[axis] else unchanged(site)
 
 
 @rule(ops="Flip")
@@ -119,7 +119,7 @@ def _mirrored(site: Site, axis: int, widths: np.ndarray) -> Step:
 def split(site: Site) -> Step:
     (axis,), layout = site.axes(site.op.axis), site.x.layout
     if layout.axes[axis]:
-        return site.planner.opaque(site)
+        return site.planner.by_trial(site)
     sources = [a for a in range(layout.rank) if a != axis or site.ranks[0] == layout.rank]
     return Step([layout.select(sources)] * len(site.ranks), needs=Needs.NOTHING)
 
@@ -127,8 +127,8 @@ def split(site: Site) -> Step:
 @rule(ops="Stack")
 def stack(site: Site) -> Step:
     (axis,), rank = site.axes(site.op.axis, site.ranks[0]), site.ranks[0]
-    meeting = meet(site, [(spec, [a for a in range(rank) if a != axis]) for spec in site.specs])
-    return Step([meeting.layout(range(rank))], takes=meeting.takes, needs=meeting.needs)
+    alignment = align(site, [(spec, [a for a in range(rank) if a != axis]) for spec in site.specs])
+    return Step([alignment.layout(range(rank))], takes=alignment.takes, needs=alignment.needs)
 
 
 @rule(layers="Concatenate", ops="Concatenate")
@@ -139,14 +139,15 @@ def concatenate(site: Site) -> Step:
         if given.batch_axis == axis or (given.is_nested and given.axes[axis]):
             raise site.refusal("it joins padded batches, or nested sequences")
     labels = [[(index, a) if a == axis else a for a in range(rank)] for index in range(len(parts))]
-    meeting = meet(site, list(zip(parts, labels, strict=True)))
+    alignment = align(site, list(zip(parts, labels, strict=True)))
     if not any(part.layout.axes[axis] for part in parts):
-        return Step([meeting.layout(range(rank))], takes=meeting.takes, needs=meeting.needs)
+        return Step([alignment.layout(range(rank))], takes=alignment.takes, needs=alignment.needs)
     # Along time, the masks are joined too. What lies between the parts' real steps is a hole.
     joined = Timeline(grid=Grid())
-    layout = Layout(tuple(joined if a == axis else meeting.axes[a] for a in range(rank)))
+    layout = Layout(tuple(joined if a == axis else alignment.axes[a] for a in range(rank)))
     takes = {
-        part: taken.at({axis: part.layout.home.axes[axis]}) for part, taken in meeting.takes.items()
+        part: taken.at({axis: part.layout.home.axes[axis]})
+        for part, taken in alignment.takes.items()
     }
 
     def run(call: Call) -> Tensor:

@@ -4,10 +4,10 @@ from keras import ops
 
 from keras_seqlayers import internals
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.given_masks import narrowing
+from keras_seqlayers.padding.plan.given_masks import narrowing
+from keras_seqlayers.padding.plan.steps import Call, Fill, Needs, Site, Step, rule
+from keras_seqlayers.padding.plan.timelines import Layout
 from keras_seqlayers.padding.rules.stepwise import over_the_last_axis
-from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step, rule
-from keras_seqlayers.padding.timelines import Layout
 from keras_seqlayers.types import Tensor
 
 

@@ -5,11 +5,11 @@ from typing import Any
 from keras import tree
 
 from keras_seqlayers import internals
-from keras_seqlayers.padding.meeting import aligned, meet
+from keras_seqlayers.padding.plan.alignment import align, aligned
+from keras_seqlayers.padding.plan.steps import Call, Fill, Needs, Site, Step, rule, unchanged
+from keras_seqlayers.padding.plan.stock import is_stock_activation
+from keras_seqlayers.padding.plan.timelines import Layout
 from keras_seqlayers.padding.rules.reductions import softmax_over
-from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step, rule, unchanged
-from keras_seqlayers.padding.stock import is_stock_activation
-from keras_seqlayers.padding.timelines import Layout
 
 _OVER_THE_LAST_AXIS = ("softmax", "log_softmax")
 
@@ -27,7 +27,7 @@ def each_entry_by_position(site: Site) -> Step:
     """Their numbers may differ along any axis, so steps have to be in their places."""
     layout = Layout(site.x.layout.home.axes)
     if getattr(site.op, "output_mode", "int") != "int":
-        return site.planner.opaque(site)
+        return site.planner.by_trial(site)
     return Step([layout], takes={site.x: layout}, needs=Needs.NOTHING)
 
 
@@ -35,7 +35,7 @@ def each_entry_by_position(site: Site) -> Step:
 def activation(site: Site) -> Step:
     function = site.op.activation
     if not is_stock_activation(function) or function.__name__ in ("glu", "sparsemax"):
-        return site.planner.opaque(site)
+        return site.planner.by_trial(site)
     is_softmax = function.__name__ in _OVER_THE_LAST_AXIS
     return softmax_over(site, [site.x.rank - 1]) if is_softmax else unchanged(site)
 
@@ -54,8 +54,10 @@ def broadcast(site: Site, fill: Fill = Fill.FINITE) -> Step:
     rank = max(spec.rank for spec in site.specs)
     if type(site.op).__name__ == "Where" and len(site.args) + len(site.kwargs) == 1:
         raise site.refusal("it lists positions")
-    meeting = meet(site, list(aligned(site.specs, rank).items()))
-    return Step([meeting.layout(range(rank))], takes=meeting.takes, fill=fill, needs=meeting.needs)
+    alignment = align(site, list(aligned(site.specs, rank).items()))
+    return Step(
+        [alignment.layout(range(rank))], takes=alignment.takes, fill=fill, needs=alignment.needs
+    )
 
 
 @rule(
@@ -71,9 +73,9 @@ def merge(site: Site) -> Step:
     """These give an input of lower rank its missing axes after the batch."""
     specs = tree.flatten(site.args[0])
     rank = max(spec.rank for spec in specs)
-    meeting = meet(site, [(spec, [0, *range(rank - spec.rank + 1, rank)]) for spec in specs])
+    alignment = align(site, [(spec, [0, *range(rank - spec.rank + 1, rank)]) for spec in specs])
     # With masks, Keras's own leave out an input's masked steps. Those are not real either way.
-    return Step([meeting.layout(range(rank))], takes=meeting.takes, needs=meeting.needs)
+    return Step([alignment.layout(range(rank))], takes=alignment.takes, needs=alignment.needs)
 
 
 @rule(layers="Dense TernaryDense")

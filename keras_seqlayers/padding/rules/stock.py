@@ -1,6 +1,6 @@
 """The rest of Keras's layers: those for rows alone, and those for which there is no rule."""
 
-from keras_seqlayers.padding.steps import Needs, Site, Step, rule
+from keras_seqlayers.padding.plan.steps import Needs, Site, Step, rule
 
 
 @rule(

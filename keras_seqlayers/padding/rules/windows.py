@@ -9,11 +9,11 @@ from keras import ops
 from keras_seqlayers import internals
 from keras_seqlayers.packing import take_steps
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.meeting import packed, require_axes
+from keras_seqlayers.padding.plan.alignment import packed, require_axes
+from keras_seqlayers.padding.plan.steps import Call, Fill, Site, Step, rule, unchanged
+from keras_seqlayers.padding.plan.stock import stock_class
+from keras_seqlayers.padding.plan.timelines import Grid, Layout, Timeline
 from keras_seqlayers.padding.rules.reductions import extreme
-from keras_seqlayers.padding.steps import Call, Fill, Site, Step, rule, unchanged
-from keras_seqlayers.padding.stock import stock_class
-from keras_seqlayers.padding.timelines import Grid, Layout, Timeline
 from keras_seqlayers.types import Tensor
 
 

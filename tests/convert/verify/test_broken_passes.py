@@ -33,7 +33,12 @@ NO_REWRITES = {
     *("batch_norm.find_momenta", "effects.find_effects", "outputs.guess_outputs"),
     *("variables.frozen_scalars", "variables.mark_frozen_variables", "boundary.as_shape"),
     *("boundary.find_tensors", "boundary.has_default"),
-    *("boundary.list_cuts", "cudnn.list_stacks", "loose.find_loose", "ranks.find_scalars"),
+    *(
+        "boundary.list_cuts",
+        "cudnn.list_stacks",
+        "unused_constants.find_unused",
+        "ranks.find_scalars",
+    ),
     *("settings.inference_values", "unportable.refuse_unportable"),
 }
 BREAKS = {}

@@ -15,7 +15,7 @@ class Batch:
     """The axis of the rows, all of which are real."""
 
 
-class Rows(Batch):
+class StepRows(Batch):
     """The axis of rows that were steps before time was merged. Their mask has this one axis."""
 
 
@@ -149,7 +149,7 @@ class Layout:
     mixed_by: str | None = None
 
     def __post_init__(self) -> None:
-        is_padded = any(isinstance(axis, Timeline | Rows) for axis in self.axes)
+        is_padded = any(isinstance(axis, Timeline | StepRows) for axis in self.axes)
         object.__setattr__(self, "axes", tuple(axis if is_padded else None for axis in self.axes))
 
     @classmethod

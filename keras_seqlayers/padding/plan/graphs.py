@@ -2,33 +2,30 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 from keras import backend, ops, tree
 
 from keras_seqlayers import internals
-from keras_seqlayers.internals import Node
-from keras_seqlayers.padding.mask_ops import UpstreamMask
-from keras_seqlayers.padding.plans import Plan
-from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Spec, Step
-from keras_seqlayers.padding.stock import has_own_rule
+from keras_seqlayers.internals import KerasNode
+from keras_seqlayers.padding.plan.mask_ops import UpstreamMask
+from keras_seqlayers.padding.plan.plans import Plan
+from keras_seqlayers.padding.plan.steps import Call, Fill, Needs, Planning, Site, Spec, Step
+from keras_seqlayers.padding.plan.stock import is_ours
 from keras_seqlayers.types import Tensor
-
-if TYPE_CHECKING:
-    from keras_seqlayers.padding.planner import Planner
 
 
 class Visit(NamedTuple):
     """A node of a graph, with its plan and a spec for each of its outputs."""
 
-    node: Node
+    node: KerasNode
     plan: Plan
     results: list[Spec]
 
 
 def walk(
-    planner: "Planner",
+    planner: Planning,
     outputs: Iterable[keras.KerasTensor],
     spec_of: Callable[[keras.KerasTensor], Spec | None],
     absent: Iterable[int] = (),
@@ -55,13 +52,13 @@ def walk(
 
 def plan_graph(site: Site) -> Step:
     graph = internals.graph_of(site.op)
-    planner = replace(site.planner, outer_training_wins=internals.OUTER_TRAINING_WINS)
+    planner = site.planner.inside_graph()
     given = internals.flat_inputs(graph, site.args[0])
     if len(given) != len(graph.inputs) or any(
         spec and spec.rank != x.ndim for spec, x in zip(given, graph.inputs, strict=True)
     ):
         # Keras also takes inputs that lack a last axis of size 1.
-        return site.planner.opaque(site)
+        return site.planner.by_trial(site)
     specs = {
         id(x): spec and Spec(x.shape, x.dtype, spec.layout)  # an optional input may be None
         for x, spec in zip(graph.inputs, given, strict=True)
@@ -75,7 +72,7 @@ def plan_graph(site: Site) -> Step:
     outputs = [specs[id(y)] for y in graph.outputs]
     gives = [spec.layout for spec in outputs]
     is_padded = any(spec.layout.is_padded for spec in site.specs)
-    if all(visit.plan.is_plain for visit in visits) and not is_padded and not has_own_rule(site.op):
+    if all(visit.plan.is_plain for visit in visits) and not is_padded and not is_ours(site.op):
         return Step(gives, needs=Needs.NOTHING, visits=visits)
 
     def run(call: Call) -> Any:
@@ -121,14 +118,14 @@ def with_specs(arguments: Any, spec_of: Callable[[keras.KerasTensor], Spec]) -> 
 
 def nodes_before(
     outputs: Iterable[keras.KerasTensor], is_known: Callable[[keras.KerasTensor], bool]
-) -> list[Node]:
+) -> list[KerasNode]:
     """The nodes that lead from known tensors to `outputs`, in order."""
-    ordered: list[Node] = []
+    ordered: list[KerasNode] = []
     seen: set[int] = set()
     pending: list[Any] = list(outputs)[::-1]
     while pending:
         item = pending.pop()
-        if isinstance(item, Node):
+        if isinstance(item, KerasNode):
             ordered.append(item)
         elif not is_known(item) and id(item) not in seen and (node := internals.node_of(item)):
             seen.update(map(id, node.outputs))
@@ -138,15 +135,15 @@ def nodes_before(
     return ordered
 
 
-def _without_wired_masks(node: Node) -> Node:
+def _without_wired_masks(node: KerasNode) -> KerasNode:
     """Keras 3.15 and our own layers wire masks into a graph. The analysis knows better ones."""
     leaves = tree.flatten((node.args, node.kwargs))
     carried = {id(internals.symbolic_mask(leaf)) for leaf in leaves}
 
     def is_wired(mask: Any) -> bool:
         source = internals.node_of(mask) if isinstance(mask, keras.KerasTensor) else None
-        is_ours = source is not None and isinstance(source.op, UpstreamMask)
-        return mask is None or id(mask) in carried or is_ours
+        is_upstream = source is not None and isinstance(source.op, UpstreamMask)
+        return mask is None or id(mask) in carried or is_upstream
 
     kwargs = {
         key: value
@@ -156,7 +153,7 @@ def _without_wired_masks(node: Node) -> Node:
     return node._replace(kwargs=kwargs)
 
 
-def _names_a_mask(node: Node, key: str) -> bool:
+def _names_a_mask(node: KerasNode, key: str) -> bool:
     parameters = getattr(node.op, "call_signature_parameters", ())
     is_paired = key.endswith("_mask") and key.removesuffix("_mask") in parameters
     return isinstance(node.op, keras.Layer) and (key == "mask" or is_paired)

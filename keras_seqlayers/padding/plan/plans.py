@@ -8,9 +8,9 @@ from keras import backend, ops, tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.run import Run
-from keras_seqlayers.padding.steps import Call, Fill, Site, Spec, Step
-from keras_seqlayers.padding.timelines import Layout
+from keras_seqlayers.padding.plan.run import Run
+from keras_seqlayers.padding.plan.steps import Call, Fill, Site, Spec, Step
+from keras_seqlayers.padding.plan.timelines import Layout
 from keras_seqlayers.types import Tensor
 
 

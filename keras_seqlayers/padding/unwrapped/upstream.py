@@ -13,19 +13,19 @@ import keras
 from keras import ops, tree
 
 from keras_seqlayers import internals
-from keras_seqlayers.internals import Node
+from keras_seqlayers.internals import KerasNode
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.boundary import carries_mask
 from keras_seqlayers.padding.errors import PaddingError, describe, warn_of_old_file
-from keras_seqlayers.padding.given_masks import axes_for_mask, batch_first
-from keras_seqlayers.padding.graphs import Visit, nodes_before, walk
-from keras_seqlayers.padding.mask_ops import MaskOf, UpstreamMask
+from keras_seqlayers.padding.plan.given_masks import axes_for_mask, batch_first
+from keras_seqlayers.padding.plan.graphs import Visit, nodes_before, walk
+from keras_seqlayers.padding.plan.mask_ops import MaskOf, UpstreamMask
+from keras_seqlayers.padding.plan.plans import Plan
+from keras_seqlayers.padding.plan.run import Run
+from keras_seqlayers.padding.plan.steps import END_THE_MASK, Needs, Spec
+from keras_seqlayers.padding.plan.stock import is_ours, makes_masks
+from keras_seqlayers.padding.plan.timelines import GIVEN, Grid, Layout, Timeline
 from keras_seqlayers.padding.planner import Planner
-from keras_seqlayers.padding.plans import Plan
-from keras_seqlayers.padding.run import Run
-from keras_seqlayers.padding.steps import END_THE_MASK, Needs, Spec
-from keras_seqlayers.padding.stock import has_own_rule, makes_masks
-from keras_seqlayers.padding.timelines import GIVEN, Grid, Layout, Timeline
 
 _REMEDY = (
     "Wrap it, as in `MaskZero(layer, mask_value=None)`, or convert the model with `from_keras`. "
@@ -108,7 +108,7 @@ def _judge(
     padded = [each for each in given if each.layout.is_padded]
     leak = next(filter(None, (each.leak for each in given)), None)
     missed = frozenset().union(*(each.missed for each in given))
-    if plan.step.visits is not None and not has_own_rule(node.op):
+    if plan.step.visits is not None and not is_ours(node.op):
         return _judge_model(visit, known, is_outermost)
     if hasattr(node.op, "mask_sources"):  # an imported graph says where its masks end
         return [
@@ -116,7 +116,7 @@ def _judge(
             for layout, i in zip(plan.gives, node.op.mask_sources, strict=True)
         ]
     gets_masks = all(each.has_mask for each in padded) and _is_handed_masks(node, plan)
-    if not is_outermost and has_own_rule(node.op):
+    if not is_outermost and is_ours(node.op):
         lacks = _missed_by(node, known)
         gets_masks = gets_masks or _has_looked_back(node) or any(x.carriers for x in lacks)
         missed |= lacks
@@ -128,7 +128,7 @@ def _judge(
     for output, layout in zip(node.outputs, plan.gives, strict=True):
         mask = internals.symbolic_mask(output)
         keeps = mask is not None and gets_masks and len(padded) <= 1 and not _reverses(node.op)
-        keeps = keeps or (has_own_rule(node.op) and gets_masks)
+        keeps = keeps or (is_ours(node.op) and gets_masks)
         if not (keeps or is_outermost) and gets_masks and layout.timelines:
             keeps = _would_keep_mask(node, known, padded)
         if plan.step.visits is not None and (span := layout.mask_span):  # one of our models
@@ -141,7 +141,7 @@ def _judge(
 
 
 def _would_keep_mask(
-    node: Node, known: Callable[[keras.KerasTensor], Followed], padded: list[Followed]
+    node: KerasNode, known: Callable[[keras.KerasTensor], Followed], padded: list[Followed]
 ) -> bool:
     """A nested model was made before its input had a mask, so its graph shows none."""
     if not (padded and node.args and getattr(node.op, "supports_masking", False)):
@@ -158,13 +158,13 @@ def _would_keep_mask(
     return is_alone and tree.flatten(node.op.compute_mask(node.args[0], given))[0] is not None
 
 
-def _has_looked_back(node: Node) -> bool:
+def _has_looked_back(node: KerasNode) -> bool:
     """Whether one of our layers found its mask upstream, in the graph that it was made in."""
     wired = internals.node_of(node.outputs[0]) or node
     return any(isinstance(internals.source_of(x), UpstreamMask) for x in _symbolic(wired.kwargs))
 
 
-def _missed_by(node: Node, known: Callable[[keras.KerasTensor], Followed]) -> set[Missed]:
+def _missed_by(node: KerasNode, known: Callable[[keras.KerasTensor], Followed]) -> set[Missed]:
     """What one of our layers in a nested model could not see of the model around that."""
     if any(node.kwargs.get(key) is not None for key in ("mask", "sequences_mask")):
         return set()
@@ -204,7 +204,7 @@ def _reverses(op: Any) -> bool:
     return isinstance(op, keras.layers.RNN) and op.go_backwards
 
 
-def _is_handed_masks(node: Node, plan: Plan) -> bool:
+def _is_handed_masks(node: KerasNode, plan: Plan) -> bool:
     """Beside a second tensor argument, Keras fills in only those named `<argument>_mask`."""
     names = getattr(node.op, "call_signature_parameters", ())
     others = [
@@ -214,13 +214,13 @@ def _is_handed_masks(node: Node, plan: Plan) -> bool:
     ]
     return (
         not others
-        or has_own_rule(node.op)
+        or is_ours(node.op)
         or f"{names[0] if names else ''}_mask" in names
         or "mask" in others
     )
 
 
-def _still_reads_as(node: Node, given: list[Followed]) -> Layout | None:
+def _still_reads_as(node: KerasNode, given: list[Followed]) -> Layout | None:
     """Follows the axes of an unmasked sequence through the layers that plainly keep them."""
     keeps_axes = (keras.layers.Dropout, keras.layers.Activation, keras.layers.Identity)
     return given[0].reads_as if given and isinstance(node.op, keeps_axes) else None
@@ -298,7 +298,7 @@ def mask_for(layer: Any, sequence: keras.KerasTensor) -> keras.KerasTensor | Non
             raise PaddingError(contradiction)
         return UpstreamMask(contradiction, True)(MaskOf(2, axes=sorted(expected))(sequence))
     source = internals.node_of(sequence)
-    if not layout.timelines or (facts.has_mask and source and has_own_rule(source.op)):
+    if not layout.timelines or (facts.has_mask and source and is_ours(source.op)):
         return None
     leak = facts.leak or (None if layout.mask_span and _is_known(layout) else _LOST)
     if leak is None:

@@ -8,11 +8,11 @@ import keras
 from keras import ops, tree
 
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.meeting import require_axes
-from keras_seqlayers.padding.run import Run
-from keras_seqlayers.padding.steps import Call, Fill, Site, Spec, Step, specs_in, substitute
-from keras_seqlayers.padding.stock import has_own_rule
-from keras_seqlayers.padding.timelines import Layout, Rows, Timeline
+from keras_seqlayers.padding.plan.alignment import require_axes
+from keras_seqlayers.padding.plan.run import Run
+from keras_seqlayers.padding.plan.steps import Call, Fill, Site, Spec, Step, specs_in, substitute
+from keras_seqlayers.padding.plan.stock import is_ours
+from keras_seqlayers.padding.plan.timelines import Layout, StepRows, Timeline
 from keras_seqlayers.types import Tensor
 
 
@@ -34,7 +34,7 @@ class Narrowing:
             axis: old[axis].narrowed() if axis in old else Timeline(depth)
             for depth, axis in enumerate(time_axes)
         }
-        new[batch_axis] = self.before.batch if time_axes else Rows()
+        new[batch_axis] = self.before.batch if time_axes else StepRows()
         self.after = self.before.at(new)
 
     def apply(self, run: Run, mask: Tensor) -> None:
@@ -44,9 +44,9 @@ class Narrowing:
             old: Any = self.before.axes[axis]
             new: Any = self.after.axes[axis]
             reduced = masks.any_except(mask, range(min(depth + 2, len(self.axes))))
-            is_masked = isinstance(old, Timeline | Rows)
+            is_masked = isinstance(old, Timeline | StepRows)
             run.masks[new] = masks.combine(reduced, run.mask(old) if is_masked else None)
-            if len(self.axes) > 1 and not isinstance(self.after.batch, Rows):
+            if len(self.axes) > 1 and not isinstance(self.after.batch, StepRows):
                 run.note_mask(run.masks[new])
                 run.sequences_seen += [] if depth else [new]
 
@@ -116,7 +116,7 @@ def _masked_arguments(site: Site, key: str) -> list[tuple[Spec, Spec]]:
 
 def _is_over_steps(site: Site, spec: Spec, mask: Spec) -> bool:
     """As against a mask of attention's scores, or of a softmax's classes."""
-    if has_own_rule(site.op):
+    if is_ours(site.op):
         return mask.rank > 1
     if isinstance(site.op, keras.layers.Softmax):
         return (mask.rank, spec.rank, list(spec.layout.timelines)) == (2, 3, [1])

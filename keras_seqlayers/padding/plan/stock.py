@@ -6,10 +6,10 @@ import keras
 from keras import layers
 
 from keras_seqlayers import activations, internals
-from keras_seqlayers.padding.steps import Site, Spec, substitute
+from keras_seqlayers.padding.plan.steps import Site, Spec, substitute
 
 # These hold code that Keras knows no more of than we do.
-OPAQUE = {
+HOLD_CUSTOM_CODE = {
     *("Layer", "Wrapper", "Model", "Sequential", "Lambda", "Pipeline"),
     *("JaxLayer", "FlaxLayer", "TorchModuleWrapper", "TFSMLayer"),
 }
@@ -39,22 +39,34 @@ def stock_class(op: Any) -> Any:
         callable(getattr(stock, name, None)) and name not in _HARMLESS and name[:2] != "__"
         for name in own
     )
-    return None if overrides or stock.__name__ in {*OPAQUE, "Operation"} else stock
+    return None if overrides or stock.__name__ in {*HOLD_CUSTOM_CODE, "Operation"} else stock
 
 
-def has_own_rule(op: Any) -> bool:
-    """Whether `op` is one of ours, and not a subclass with another `call`."""
-    return hasattr(op, "follow_time") and type(op).call.__module__.startswith("keras_seqlayers.")
+def extends_ours(op: Any) -> bool:
+    """Whether `op` is one of our layers or models, or of a subclass of one."""
+    is_of_ours = any(cls.__module__.startswith("keras_seqlayers.") for cls in type(op).__mro__)
+    return is_of_ours and hasattr(op, "padding_rule")
+
+
+def is_ours(op: Any) -> bool:
+    """The same, but for a subclass with another `call`."""
+    return hasattr(op, "padding_rule") and type(op).call.__module__.startswith("keras_seqlayers.")
+
+
+def states_rule(op: Any) -> bool:
+    """Whether `op` has a `padding_rule` that was written for its `call`, and not for an earlier."""
+    owners = (vars(cls) for cls in type(op).__mro__ if {"call", "padding_rule"} & set(vars(cls)))
+    return is_ours(op) or (hasattr(op, "padding_rule") and "padding_rule" in next(owners))
 
 
 def is_stock_activation(function: Any) -> bool:
-    is_ours = function is activations.legacy_hard_sigmoid
-    return is_ours or (hasattr(function, "__module__") and _is_keras(function))
+    is_legacy = function is activations.legacy_hard_sigmoid
+    return is_legacy or (hasattr(function, "__module__") and _is_keras(function))
 
 
 def padding_value(layer: Any) -> float | None:
     """The value that a layer itself takes for padding, if it looks for one."""
-    if isinstance(layer, layers.Masking) or hasattr(layer, "follow_time"):
+    if isinstance(layer, layers.Masking) or extends_ours(layer):
         value = getattr(layer, "mask_value", None)
         if isinstance(value, int | float):
             return value
@@ -73,7 +85,7 @@ def entry_padding_value(layer: Any, is_masked: bool = False) -> float | None:
     searches = not is_masked or getattr(first, "searches_masked", True)
     if (value := padding_value(first) if searches else None) is not None:
         return value
-    inner = getattr(first, "layer", None) if hasattr(first, "follow_time") else None
+    inner = getattr(first, "layer", None) if extends_ours(first) else None
     return None if inner is None else entry_padding_value(inner, is_masked)
 
 

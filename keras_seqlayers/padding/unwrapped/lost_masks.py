@@ -13,16 +13,16 @@ from keras import tree
 from keras_seqlayers import export, internals
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.errors import PaddingError, describe
-from keras_seqlayers.padding.run import is_in_plan
-from keras_seqlayers.padding.steps import END_THE_MASK, Spec, is_tensor, tensors_in
-from keras_seqlayers.padding.stock import (
-    has_own_rule,
+from keras_seqlayers.padding.plan.run import is_in_plan
+from keras_seqlayers.padding.plan.steps import END_THE_MASK, Spec, is_tensor, tensors_in
+from keras_seqlayers.padding.plan.stock import (
     inner_padding_value,
+    is_ours,
     padding_value,
     stock_class,
 )
-from keras_seqlayers.padding.timelines import BATCH, Layout, Timeline
-from keras_seqlayers.padding.upstream import Followed, followed, judge_call
+from keras_seqlayers.padding.plan.timelines import BATCH, Layout, Timeline
+from keras_seqlayers.padding.unwrapped.upstream import Followed, followed, judge_call
 from keras_seqlayers.types import Shape, Tensor
 
 _REMEDY = (
@@ -40,7 +40,7 @@ def _custom_call() -> tuple[Any, Any, bool] | None:
     calls = [] if internals.is_dry_run() or is_in_plan() else internals.running_calls()
     if not calls or getattr(calls[-1][0], "is_import", False) or not tensors_in(calls[-1][1]):
         return None
-    is_seen = all(internals.graph_of(op) or stock_class(op) or has_own_rule(op) for op, _ in calls)
+    is_seen = all(internals.graph_of(op) or stock_class(op) or is_ours(op) for op, _ in calls)
     return *calls[-1], is_seen
 
 

@@ -10,13 +10,13 @@ from typing import Any
 from keras import backend, ops, tree
 
 from keras_seqlayers import internals
-from keras_seqlayers.padding.opaque.samples import Signature
-from keras_seqlayers.padding.opaque.sandbox import without_noise
-from keras_seqlayers.padding.plans import Plan, settled
-from keras_seqlayers.padding.real_steps import masks_from
-from keras_seqlayers.padding.run import Run
-from keras_seqlayers.padding.steps import Site, Spec, is_tensor, tensors_in
-from keras_seqlayers.padding.timelines import Axis, Batch, Layout
+from keras_seqlayers.padding.custom.samples import Signature
+from keras_seqlayers.padding.custom.sandbox import without_noise
+from keras_seqlayers.padding.masks.real_steps import masks_from
+from keras_seqlayers.padding.plan.plans import Plan, settled
+from keras_seqlayers.padding.plan.run import Run
+from keras_seqlayers.padding.plan.steps import Site, Spec, is_tensor, tensors_in
+from keras_seqlayers.padding.plan.timelines import Axis, Batch, Layout
 from keras_seqlayers.types import Tensor
 
 Shapes = list[tuple[int, ...]]
@@ -74,7 +74,7 @@ def paired(first: Shapes, second: Shapes) -> list[list[Signature]]:
 
 
 class Schedule:
-    """The inner calls of one opaque layer, and the plans that have been made for them."""
+    """The inner calls of one custom layer, and the plans that have been made for them."""
 
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -92,7 +92,7 @@ class Schedule:
 
 
 class Scope:
-    """One protected run of an opaque layer. Between inner calls, steps are in their places.
+    """One protected run of a custom layer. Between inner calls, steps are in their places.
 
     Args:
         role_of: What an axis of the inputs is, given its signature and its position.

@@ -14,7 +14,7 @@ from keras import ops, tree
 
 from keras_seqlayers import export, internals
 from keras_seqlayers.lstm import accelerators
-from keras_seqlayers.padding.formats import AXES
+from keras_seqlayers.padding.masks.formats import AXES
 from keras_seqlayers.types import Shape, Tensor
 
 
@@ -25,23 +25,23 @@ def mask_of(tensors: Any) -> Any:
     return internals.get_keras_mask(tensors)
 
 
-_vouched: dict[int, Tensor] = {}
+_zero_padded: dict[int, Tensor] = {}
 
 
-def vouch_for(output: Tensor, mask: Tensor) -> None:
+def note_zero_padded(output: Tensor, mask: Tensor) -> None:
     """Notes that one of our layers gave `output` this mask, and left nothing but zeros under it."""
-    _vouched[id(output)] = mask
-    weakref.finalize(output, _vouched.pop, id(output), None)
+    _zero_padded[id(output)] = mask
+    weakref.finalize(output, _zero_padded.pop, id(output), None)
 
 
-def vouched_mask(tensor: Tensor) -> Tensor | None:
+def mask_of_zero_padded(tensor: Tensor) -> Tensor | None:
     """That mask. It survives `MultiHeadAttention`, which deletes those on its arguments."""
-    return _vouched.get(id(tensor))
+    return _zero_padded.get(id(tensor))
 
 
 def any_mask_of(tensor: Tensor) -> Tensor | None:
     mask = mask_of(tensor)
-    return vouched_mask(tensor) if mask is None else mask
+    return mask_of_zero_padded(tensor) if mask is None else mask
 
 
 def with_mask(tensor: Tensor, mask: Tensor | None) -> Tensor:
@@ -126,7 +126,7 @@ def accelerator_for(tensor: Tensor) -> Any:
     """The module `on_torch`, if it serves this tensor."""
     if keras.backend.backend() != "torch" or not accelerators.are_enabled():
         return None
-    from keras_seqlayers.padding import on_torch
+    from keras_seqlayers.padding.masks import on_torch
 
     return on_torch if on_torch.serves(tensor) else None
 

@@ -1,7 +1,7 @@
 """How the file, at its own sizes, can give the results of a model at others."""
 
 from keras_seqlayers.convert.free_sizes import Axis, Pieces
-from keras_seqlayers.convert.sizing.places import Freed
+from keras_seqlayers.convert.sizing.freed_axes import Freed
 from keras_seqlayers.convert.sizing.steps import FreeSteps
 from keras_seqlayers.convert.symbolic.patterns import as_latch
 from keras_seqlayers.convert.symbolic.recurrence import FINAL_C, FINAL_H, LSTM, scan_parts

@@ -16,7 +16,7 @@ _TAKE_WEIGHTS = ("MatMul", "BatchMatMul", "Einsum", "Gather", "ResourceGather", 
 _UNNAMED = re.compile(r"(.*/)?Const(_\d+)?")
 
 
-def find_loose(graph: Graph, file: Graph, stored: StoredVariables) -> dict[str, np.ndarray]:
+def find_unused(graph: Graph, file: Graph, stored: StoredVariables) -> dict[str, np.ndarray]:
     """`graph` has its outputs set, and still all its other nodes. `file` is as it was read."""
     needed = {node.name for node in graph.upstream(graph.outputs, controls=True)}
     found = {name: value for name, value in _unread(file) if name not in needed}

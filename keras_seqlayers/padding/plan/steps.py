@@ -8,20 +8,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import keras
 from keras import tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.padding.errors import PaddingError, describe
-from keras_seqlayers.padding.run import Run
-from keras_seqlayers.padding.timelines import Layout
+from keras_seqlayers.padding.plan.run import Run
+from keras_seqlayers.padding.plan.timelines import Layout, Timeline
 from keras_seqlayers.types import Shape, Tensor
-
-if TYPE_CHECKING:
-    from keras_seqlayers.padding.graphs import Visit
-    from keras_seqlayers.padding.planner import Planner
 
 END_THE_MASK = (
     "To let it see zeros there instead, put `MaskZero(mask_value=None, keep_mask=False)` before it."
@@ -73,11 +69,32 @@ def substitute(structure: Any, values: Mapping[Spec, Any]) -> Any:
     return tree.map_structure(lambda leaf: substitute(leaf, values), structure)
 
 
+class Planning(Protocol):
+    """What a rule may ask of the `Planner`, which knows all rules."""
+
+    tolerate: Callable[[str], None] | None
+    outer_training_wins: bool
+    is_unwrapped: bool
+    alignments: list[Sequence[Timeline]]
+    masking: list[Any]
+
+    def plan(
+        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], outputs: Any = None
+    ) -> Any:
+        """The `Plan` of another call."""
+
+    def by_trial(self, site: "Site") -> "Step":
+        """For a case that only a trial can settle."""
+
+    def inside_graph(self) -> "Planning":
+        """The planner for the nodes of a model."""
+
+
 @dataclass
 class Site:
     """A call, with a `Spec` for each tensor. A layer has only its first argument by position."""
 
-    planner: "Planner"
+    planner: Planning
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -177,7 +194,7 @@ class Step:
         gives: The layout of each flat result.
         run: Computes the results.
         takes: The layouts to move some of the arguments to first.
-        visits: For a model's graph, the plan of each node.
+        visits: For a model's graph, a `Visit` with the plan of each node.
     """
 
     gives: Sequence[Layout]
@@ -185,7 +202,7 @@ class Step:
     takes: Mapping[Spec, Layout] = field(default_factory=dict)
     fill: Fill = Fill.FINITE
     needs: Needs = Needs.WRAPPER
-    visits: "Sequence[Visit] | None" = None
+    visits: Sequence[Any] | None = None
 
 
 def unchanged(site: Site, layout: Layout | None = None, fill: Fill = Fill.FINITE) -> Step:

@@ -3,20 +3,20 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from keras_seqlayers.padding.steps import Needs, Site, Spec
-from keras_seqlayers.padding.timelines import (
+from keras_seqlayers.padding.plan.steps import Needs, Site, Spec
+from keras_seqlayers.padding.plan.timelines import (
     GIVEN,
     Axis,
     Batch,
     Layout,
-    Rows,
+    StepRows,
     Timeline,
     intersection,
     longest,
 )
 
 
-class Meeting(NamedTuple):
+class Alignment(NamedTuple):
     axes: dict[Hashable, Axis]  # by label
     takes: dict[Spec, Layout]
     needs: Needs
@@ -24,17 +24,17 @@ class Meeting(NamedTuple):
     def layout(self, labels: Sequence[Hashable]) -> Layout:
         return Layout(tuple(self.axes.get(label) for label in labels))
 
-    def packed(self, site: Site) -> "Meeting":
+    def packed(self, site: Site) -> "Alignment":
         """The same, with the real steps of every timeline at the front."""
         axes = {
             label: axis.packed if isinstance(axis, Timeline) else axis
             for label, axis in self.axes.items()
         }
         takes = {spec: packed(site, x, range(x.rank)) for spec, x in self.takes.items()}
-        return Meeting(axes, takes, Needs.WRAPPER)
+        return Alignment(axes, takes, Needs.WRAPPER)
 
 
-def meet(site: Site, operands: Sequence[tuple[Spec, Sequence[Hashable]]]) -> Meeting:
+def align(site: Site, operands: Sequence[tuple[Spec, Sequence[Hashable]]]) -> Alignment:
     """Gives the axes that have the same label, as in an einsum, one timeline."""
     columns: dict[Hashable, list[tuple[Spec, int]]] = {}
     for spec, labels in operands:
@@ -51,7 +51,7 @@ def meet(site: Site, operands: Sequence[tuple[Spec, Sequence[Hashable]]]) -> Mee
             if isinstance(old, Timeline) and isinstance(new, Timeline):
                 takes[spec] = takes.get(spec, spec.layout).at({axis: new})
                 needs = needs if old.grid is new.grid else Needs.WRAPPER
-    return Meeting(axes, takes, needs)
+    return Alignment(axes, takes, needs)
 
 
 def _common(site: Site, column: list[tuple[Spec, int]]) -> Axis:
@@ -59,7 +59,7 @@ def _common(site: Site, column: list[tuple[Spec, int]]) -> Axis:
     timelines = [role for role in roles if isinstance(role, Timeline)]
     batches = [role for role in roles if isinstance(role, Batch)]
     if not timelines:
-        return max(batches, key=lambda batch: isinstance(batch, Rows), default=None)
+        return max(batches, key=lambda batch: isinstance(batch, StepRows), default=None)
     if batches or len({timeline.depth for timeline in timelines}) > 1:
         raise site.refusal(
             "the time axis of one argument meets another axis of the other",
@@ -83,7 +83,7 @@ def _common(site: Site, column: list[tuple[Spec, int]]) -> Axis:
         [timeline for timeline in timelines if timeline.grid is grid]
         for grid in ([GIVEN] if GIVEN in grids else grids)
     ]
-    site.planner.meetings += groups
+    site.planner.alignments += groups
     common = intersection(groups[0]) if len(groups) == 1 else longest(map(intersection, groups))
     stays_packed = len(grids) > 1 or all(timeline.is_packed for timeline in timelines)
     return common.packed if stays_packed and not unmasked else common

@@ -11,8 +11,9 @@ import numpy as np
 from keras import backend, ops, tree
 
 from keras_seqlayers import faults, internals
-from keras_seqlayers.padding import masks, trial
-from keras_seqlayers.padding.run import in_plan
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.custom import trial
+from keras_seqlayers.padding.plan.run import in_plan
 
 Result = TypeVar("Result")
 _NOISE = (

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from keras import backend, ops
 
-from keras_seqlayers.padding import trial
-from keras_seqlayers.padding.steps import Spec
-from keras_seqlayers.padding.timelines import BATCH, Axis, Batch, Layout, Rows, Timeline
+from keras_seqlayers.padding.custom import trial
+from keras_seqlayers.padding.plan.steps import Spec
+from keras_seqlayers.padding.plan.timelines import BATCH, Axis, Batch, Layout, StepRows, Timeline
 from keras_seqlayers.types import Tensor
 
 # An axis's size in each of two runs, which shows whose it is. One that does not vary is no one's.
@@ -25,7 +25,7 @@ _UNKNOWN_SIZE = 7
 
 @dataclass
 class Samples:
-    """Arguments for an opaque call. The first size of each signature is the unpadded one.
+    """Arguments for a custom call. The first size of each signature is the unpadded one.
 
     Attributes:
         roles: For each axis of each argument, whose size it has.
@@ -99,7 +99,9 @@ class Samples:
 
     @property
     def has_stand_ins(self) -> bool:
-        is_merged = any(isinstance(role, Rows) for roles in self.roles.values() for role in roles)
+        is_merged = any(
+            isinstance(role, StepRows) for roles in self.roles.values() for role in roles
+        )
         return is_merged and self.signatures[BATCH] == _ROWS
 
     @property

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 
 from keras_seqlayers import internals
+from keras_seqlayers.padding.plan.stock import is_ours, is_stock_activation, stock_class
 from keras_seqlayers.padding.rules import KEEP_VALUES
-from keras_seqlayers.padding.stock import has_own_rule, is_stock_activation, stock_class
 
 _BY_CLASS = {"Softmax": False, "LogSoftmax": True, "Sigmoid": True, "BlockLSTM": True}
 _BY_KERNEL = {"softmax": False, "log_softmax": True, "matmul": True}
@@ -26,7 +26,7 @@ def holds_logits(tensor: keras.KerasTensor) -> bool | None:
         return None
     index = next(i for i, output in enumerate(node.outputs) if output is tensor)
     op = node.op
-    while has_own_rule(op) or isinstance(op, keras.layers.TimeDistributed):
+    while is_ours(op) or isinstance(op, keras.layers.TimeDistributed):
         if (inner := getattr(op, "layer", None)) is None:
             break
         op = inner
@@ -34,7 +34,7 @@ def holds_logits(tensor: keras.KerasTensor) -> bool | None:
         return gives_logits(op, index)
     if hasattr(op, "last_kernels"):
         return _BY_KERNEL.get(op.last_kernels[index])
-    name = type(op).__name__ if has_own_rule(op) else getattr(stock_class(op), "__name__", None)
+    name = type(op).__name__ if is_ours(op) else getattr(stock_class(op), "__name__", None)
     activation = getattr(op, "activation", None) if name else None
     is_copy = name in (*KEEP_VALUES, "MaskZero") or (
         name == "Activation" and activation is keras.activations.linear

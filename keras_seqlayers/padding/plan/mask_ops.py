@@ -7,9 +7,9 @@ from keras import ops
 
 from keras_seqlayers import internals
 from keras_seqlayers.padding.errors import PaddingError, warn_of_old_file
-from keras_seqlayers.padding.formats import mask_axes
 from keras_seqlayers.padding.masks import any_mask_of
-from keras_seqlayers.padding.steps import Call, Fill, Needs, Site, Step
+from keras_seqlayers.padding.masks.formats import mask_axes
+from keras_seqlayers.padding.plan.steps import Call, Fill, Needs, Site, Step
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.types import Tensor
 
@@ -50,7 +50,7 @@ class MaskOf(keras.Operation):
         shape = ops.shape(sequence)
         return ops.ones([shape[axis] for axis in self.axes_in(len(sequence.shape))], "bool")
 
-    def follow_time(self, site: Site) -> Step:
+    def padding_rule(self, site: Site) -> Step:
         """Inside a wrapper, for a graph that was saved with its masks wired in."""
         axes = self.axes_in(site.x.rank)
         result = site.x.layout.select(axes)

@@ -8,7 +8,7 @@ NO_SECOND_ORDER = (
 )
 
 
-class Needs(NamedTuple):
+class Wanted(NamedTuple):
     """What the caller will ask of a result."""
 
     gradients: bool = True  # only a hint: without it they take longer

@@ -11,7 +11,9 @@ _A_STEP, _PRODUCTS_A_MICROSECOND, _WORTH_COMPILING = 300, 5_000, 3_000_000
 _LATEST_BATCH, _REPEATS = -1, -2  # keys of the table beside the sizes
 
 
-def is_warm(batch: Tensor, rows: Tensor, steps: Tensor, weights: int, is_fixed: bool) -> Tensor:
+def is_worth_compiling(
+    batch: Tensor, rows: Tensor, steps: Tensor, weights: int, is_fixed: bool
+) -> Tensor:
     """Counts this call. A size is warm once it comes again and again, or has cost enough.
 
     Args:

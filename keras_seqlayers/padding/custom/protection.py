@@ -1,4 +1,4 @@
-"""The ways to call an opaque layer, of which a trial picks one."""
+"""The ways to call a custom layer, of which a trial picks one."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,14 +8,14 @@ from keras import backend, ops, tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.given_masks import Narrowing
-from keras_seqlayers.padding.opaque.guards import intercepted
-from keras_seqlayers.padding.opaque.inner_calls import Schedule, Scope, Watch
-from keras_seqlayers.padding.opaque.samples import Samples, Signature
-from keras_seqlayers.padding.real_steps import chain_behind, masks_from, note_chain
-from keras_seqlayers.padding.steps import Call, Site, Spec, substitute
-from keras_seqlayers.padding.stock import has_own_compute_mask, inner_padding_value
-from keras_seqlayers.padding.timelines import BATCH, Axis, Grid, Layout, Rows, Timeline
+from keras_seqlayers.padding.custom.guards import intercepted
+from keras_seqlayers.padding.custom.inner_calls import Schedule, Scope, Watch
+from keras_seqlayers.padding.custom.samples import Samples, Signature
+from keras_seqlayers.padding.masks.real_steps import chain_behind, masks_from, note_chain
+from keras_seqlayers.padding.plan.given_masks import Narrowing
+from keras_seqlayers.padding.plan.steps import Call, Site, Spec, substitute
+from keras_seqlayers.padding.plan.stock import has_own_compute_mask, inner_padding_value
+from keras_seqlayers.padding.plan.timelines import BATCH, Axis, Grid, Layout, StepRows, Timeline
 from keras_seqlayers.types import Tensor
 
 
@@ -38,7 +38,7 @@ def mask_parameters(site: Site) -> dict[str, Any]:
 
 @dataclass
 class Protection:
-    """One way to make an opaque call.
+    """One way to make a custom call.
 
     Attributes:
         layouts: Of the arguments, with their steps in their places.
@@ -201,7 +201,11 @@ class Protection:
             return None if spec in self.found else call.run.keras_mask(layout)
         # With more axes, or with ids, a layer would read the rows' mask as one over its own steps.
         is_vector = spec.rank == 2 and backend.is_float_dtype(spec.dtype)
-        return call.run.mask(layout.batch) if is_vector and isinstance(layout.batch, Rows) else None
+        return (
+            call.run.mask(layout.batch)
+            if is_vector and isinstance(layout.batch, StepRows)
+            else None
+        )
 
     def _finish(
         self, scope: Scope, output: Tensor, layout: Layout, signatures: list[Signature]

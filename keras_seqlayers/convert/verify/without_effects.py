@@ -28,7 +28,7 @@ _FLOW_OPS = ("Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond")
 TRAP = "that the model leaves out"  # ends the name of a trap, and so shows in TensorFlow's error
 
 
-def harmless(graph: Graph, roots: list[Ref], trusted: Collection[str]) -> Graph:
+def without_effects(graph: Graph, roots: list[Ref], trusted: Collection[str]) -> Graph:
     """The part of a graph that computes `roots`. Only `trusted` nodes may be or write variables."""
     cutter = _Cutter(graph, roots, trusted)
     for ref in roots:

@@ -10,19 +10,20 @@ import numpy as np
 from keras import ops, tree
 
 from keras_seqlayers import internals
-from keras_seqlayers.padding import masks, trial
+from keras_seqlayers.padding import masks
+from keras_seqlayers.padding.custom import samples as sampling
+from keras_seqlayers.padding.custom import trial
+from keras_seqlayers.padding.custom.inner_calls import Schedule, Watch, paired
+from keras_seqlayers.padding.custom.protection import Protection, mask_parameters
+from keras_seqlayers.padding.custom.samples import Samples
+from keras_seqlayers.padding.custom.sandbox import Outcome, Sandbox, in_isolation
+from keras_seqlayers.padding.custom.sources import searched_arguments
 from keras_seqlayers.padding.errors import PaddingError
-from keras_seqlayers.padding.given_masks import Narrowing
-from keras_seqlayers.padding.opaque import samples as sampling
-from keras_seqlayers.padding.opaque.inner_calls import Schedule, Watch, paired
-from keras_seqlayers.padding.opaque.protection import Protection, mask_parameters
-from keras_seqlayers.padding.opaque.samples import Samples
-from keras_seqlayers.padding.opaque.sandbox import Outcome, Sandbox, in_isolation
-from keras_seqlayers.padding.opaque.sources import searched_arguments
-from keras_seqlayers.padding.plans import settled
-from keras_seqlayers.padding.real_steps import masks_from
-from keras_seqlayers.padding.run import Run
-from keras_seqlayers.padding.steps import (
+from keras_seqlayers.padding.masks.real_steps import masks_from
+from keras_seqlayers.padding.plan.given_masks import Narrowing
+from keras_seqlayers.padding.plan.plans import settled
+from keras_seqlayers.padding.plan.run import Run
+from keras_seqlayers.padding.plan.steps import (
     END_THE_MASK,
     Call,
     Fill,
@@ -32,8 +33,12 @@ from keras_seqlayers.padding.steps import (
     Step,
     substitute,
 )
-from keras_seqlayers.padding.stock import has_own_compute_mask, inner_padding_value, own_mask_rank
-from keras_seqlayers.padding.timelines import BATCH, Layout, Rows, Timeline
+from keras_seqlayers.padding.plan.stock import (
+    has_own_compute_mask,
+    inner_padding_value,
+    own_mask_rank,
+)
+from keras_seqlayers.padding.plan.timelines import BATCH, Layout, StepRows, Timeline
 from keras_seqlayers.types import Tensor
 
 _REMEDY = (
@@ -47,7 +52,7 @@ _STATE_THE_VALUE = (
 )
 
 
-def plan_opaque(site: Site) -> Step:
+def plan_custom(site: Site) -> Step:
     found = _padding_to_find(site)
     site.planner.masking += [site.op] if found else []
     layouts = {s: found[s].after if s in found else Layout(s.layout.home.axes) for s in site.specs}
@@ -95,7 +100,7 @@ class _Trial:
             needs = Needs.NOTHING if is_stepwise and not self.inner else Needs.WRAPPER
             return self._step(replace(base, guards=bool(self.inner)), needs)
         needs, stepwise = Needs.WRAPPER, replace(base, filler=None)
-        self.site.planner.meetings += base.samples.lined_up()
+        self.site.planner.alignments += base.samples.lined_up()
         if self.reads_masks:
             pass  # through `mask_of`, which only a protected call answers
         elif self._holds_in_every_mode(stepwise):
@@ -262,7 +267,7 @@ def _all_real(tensor: Tensor, layout: Layout) -> Tensor | None:
 def _define_masks(run: Run, samples: Samples, layouts: dict[Spec, Layout]) -> None:
     run.note_sequences(lambda: samples.signatures[BATCH][0])
     for layout in layouts.values():
-        if isinstance(layout.batch, Rows):
+        if isinstance(layout.batch, StepRows):
             run.masks[layout.batch] = ops.convert_to_tensor(samples.rows)
         for axis, timeline in layout.timelines.items():
             outer = [len(samples.mask(layout.timelines[a])) for a in layout.mask_axes(axis)[1:-1]]
@@ -275,7 +280,7 @@ def _define_masks(run: Run, samples: Samples, layouts: dict[Spec, Layout]) -> No
 def _real_part(run: Run, output: Tensor, layout: Layout) -> Tensor:
     """All rows of a trial have their padding in the same places."""
     for axis, role in enumerate(layout.home.axes):
-        if isinstance(role, Timeline | Rows):
+        if isinstance(role, Timeline | StepRows):
             real = ops.convert_to_numpy(run.mask(role))
             real = real.reshape(-1, real.shape[-1]).any(axis=0)
             output = ops.take(output, np.flatnonzero(real).astype("int32"), axis)

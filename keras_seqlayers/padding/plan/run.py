@@ -9,9 +9,9 @@ from typing import Any
 
 from keras import ops
 
-from keras_seqlayers.packing import places, real_first, take_steps
+from keras_seqlayers.packing import packed_positions, real_first, take_steps
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.timelines import Layout, Rows, Timeline
+from keras_seqlayers.padding.plan.timelines import Layout, StepRows, Timeline
 from keras_seqlayers.types import Tensor
 
 _in_plan = ContextVar("in_plan", default=False)
@@ -35,7 +35,7 @@ class Run:
     """Tensors in a run carry no Keras mask, and hold finite numbers at padding unless `suspect`."""
 
     def __init__(self) -> None:
-        self.masks: dict[Timeline | Rows, Tensor] = {}
+        self.masks: dict[Timeline | StepRows, Tensor] = {}
         self.suspect: dict[int, Tensor] = {}  # may hold NaN at padding
         self.borrowed: dict[int, Tensor] = {}  # the caller's, with a Keras mask
         self.sequences_seen: list[Timeline] = []  # those that masks and padding values have made
@@ -44,7 +44,7 @@ class Run:
         self._exists: dict[Timeline, Tensor] = {}
         self._count: Callable[[], Any] | None = None
 
-    def mask(self, timeline: Timeline | Rows) -> Tensor:
+    def mask(self, timeline: Timeline | StepRows) -> Tensor:
         if timeline not in self.masks and isinstance(timeline, Timeline) and timeline.recipe:
             self.masks[timeline] = timeline.recipe(*map(self.mask, timeline.parts))
         return self.masks[timeline]
@@ -59,7 +59,7 @@ class Run:
             masks.place(self.mask(timeline), layout.mask_axes(axis), layout.rank)
             for axis, timeline in layout.timelines.items()
         ]
-        if rows and isinstance(batch := layout.batch, Rows):
+        if rows and isinstance(batch := layout.batch, StepRows):
             placed.append(masks.place(self.mask(batch), [layout.batch_axis or 0], layout.rank))
         return masks.combine(*placed)
 
@@ -115,7 +115,7 @@ class Run:
             return
         if old.grid is new.grid:  # the places agree
             if old.is_packed:
-                yield places(self.mask(old.home))
+                yield packed_positions(self.mask(old.home))
             if new.is_packed:
                 yield self._order(new.home)
             return
@@ -125,7 +125,7 @@ class Run:
             yield self._order(old)
         steps = ops.arange(ops.shape(self.mask(new))[1], dtype="int32")
         last = ops.maximum(self.lengths(old) - 1, 0)
-        yield ops.minimum(steps if new.is_packed else places(self.mask(new)), last)
+        yield ops.minimum(steps if new.is_packed else packed_positions(self.mask(new)), last)
 
     def _order(self, timeline: Timeline) -> Tensor:
         if timeline not in self._orders:

@@ -5,10 +5,10 @@ from typing import Any
 
 from keras_seqlayers import internals
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.graphs import nodes_before
-from keras_seqlayers.padding.run import is_in_plan
-from keras_seqlayers.padding.stock import has_own_rule
-from keras_seqlayers.padding.upstream import Missed, followed
+from keras_seqlayers.padding.plan.graphs import nodes_before
+from keras_seqlayers.padding.plan.run import is_in_plan
+from keras_seqlayers.padding.plan.stock import is_ours
+from keras_seqlayers.padding.unwrapped.upstream import Missed, followed
 from keras_seqlayers.types import Tensor
 
 _missed_in: weakref.WeakKeyDictionary[Any, list[Missed]] = weakref.WeakKeyDictionary()
@@ -38,7 +38,7 @@ def _missed_inside(graph: Any) -> list[Missed]:
         nested = [
             output
             for node in nodes_before(graph.outputs, lambda _: False)
-            if internals.graph_of(node.op) is not None and not has_own_rule(node.op)
+            if internals.graph_of(node.op) is not None and not is_ours(node.op)
             for output in node.outputs
         ]
         _missed_in[graph] = sorted({each for y in nested for each in followed(y).missed})

@@ -7,13 +7,13 @@ from keras import backend, ops, tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.opaque.inner_calls import Watch
-from keras_seqlayers.padding.opaque.protection import Protection
-from keras_seqlayers.padding.opaque.sandbox import Sandbox, in_isolation
-from keras_seqlayers.padding.real_steps import masks_from
-from keras_seqlayers.padding.run import Run
-from keras_seqlayers.padding.steps import Call, Site, Spec, tensors_in
-from keras_seqlayers.padding.stock import inner_padding_value
+from keras_seqlayers.padding.custom.inner_calls import Watch
+from keras_seqlayers.padding.custom.protection import Protection
+from keras_seqlayers.padding.custom.sandbox import Sandbox, in_isolation
+from keras_seqlayers.padding.masks.real_steps import masks_from
+from keras_seqlayers.padding.plan.run import Run
+from keras_seqlayers.padding.plan.steps import Call, Site, Spec, tensors_in
+from keras_seqlayers.padding.plan.stock import inner_padding_value
 
 _UNKNOWN_SIZE = 4
 

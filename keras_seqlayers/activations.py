@@ -14,6 +14,12 @@ def legacy_hard_sigmoid(x: Tensor) -> Tensor:
 
     That of Keras 3 has a slope of 1/6.
 
+    Args:
+        x: A tensor of any shape.
+
+    Returns:
+        A tensor of the same shape, from 0 to 1.
+
     Example:
         >>> round(float(activations.legacy_hard_sigmoid(np.array(1.0))), 3)
         0.7

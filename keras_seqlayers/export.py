@@ -38,6 +38,14 @@ def exporting(format: str | None = None) -> Iterator[None]:
     Args:
         format: By default the trace suits SavedModel, ONNX and LiteRT alike. With `"onnx"` it is
             for tf2onnx in this process alone, which then writes ONNX's own, faster `LSTM` op.
+
+    Returns:
+        A context manager, within which to make the trace.
+
+    Example:
+        >>> model = Sequential([keras.Input((None, 3)), BlockLSTM(2)])
+        >>> with exporting():
+        ...     outputs = model(keras.Input((None, 3)))  # or `function.get_concrete_function(...)`
     """
     if format not in (None, "onnx"):
         raise ValueError(f'`format` must be None or "onnx". Received: format={format!r}')

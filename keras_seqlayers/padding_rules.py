@@ -19,6 +19,9 @@ def each_step(site: Site) -> Step:
         site: The argument of `padding_rule`. The layer must take one sequence,
             (batch, time, ...), and return outputs that start with the same two axes.
 
+    Returns:
+        What `padding_rule` is to return.
+
     Example:
         >>> class Square(keras.Layer):
         ...     def call(self, x):
@@ -42,6 +45,9 @@ def real_steps_first(site: Site, *, return_sequences: bool) -> Step:
     Args:
         site: The argument of `padding_rule`. The layer must take one sequence, (batch, time, ...).
         return_sequences: Whether its outputs have the input's steps. If not, they have no time.
+
+    Returns:
+        What `padding_rule` is to return.
 
     Example:
         >>> class Total(keras.Layer):

@@ -15,14 +15,14 @@ import keras_seqlayers as ksl
 from keras_seqlayers import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 ONLY_ON = re.compile(r"# KERAS_BACKEND=(\w+)")
 PUBLIC = {name: getattr(ksl, name) for name in ksl.__all__}
 for module in "activations", "losses", "metrics", "padding_rules":
     PUBLIC |= {f"{module}.{n}": getattr(PUBLIC[module], n) for n in PUBLIC[module].__all__}
 
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
 
 
 @pytest.fixture
@@ -56,9 +56,10 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLIC if ">>>" in inspect.getdoc(PUBLIC[name])])
+@pytest.mark.parametrize("name", [name for name in PUBLIC if not inspect.ismodule(PUBLIC[name])])
 @pytest.mark.usefixtures("_beside_the_examples")
 def test_docstring_example_is_right(name):
     namespace = {"__name__": "example", "keras": keras, "np": np, **PUBLIC}
     test = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, namespace, name, None, 0)
+    assert test.examples
     assert doctest.DocTestRunner().run(test).failed == 0

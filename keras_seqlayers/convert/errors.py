@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 
 
 class GraphImportError(ValueError):
-    """A model cannot be read, or cannot be imported so that it equals its source."""
+    """A model cannot be read, or cannot be imported so that it equals its source.
+
+    Example:
+        >>> try:
+        ...     import_model("examples/adder/model.pb", outputs=["no_such_tensor"])
+        ... except GraphImportError as error:
+        ...     "no_such_tensor" in str(error)
+        True
+    """
 
 
 class RefusedError(GraphImportError):

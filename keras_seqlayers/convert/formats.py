@@ -38,6 +38,9 @@ def import_model(
             it is the file of the same name that ends in `.json`.
         **options: For a TensorFlow file, those of `import_tf_graph`.
 
+    Returns:
+        A `Model` that is not compiled, with an `import_report`.
+
     Raises:
         GraphImportError: If the file cannot be read, or the model would not equal its source.
 

@@ -11,7 +11,7 @@ class Axis(NamedTuple):
     inner: int | None = None
 
 
-class Pieces(NamedTuple):
+class PartialRuns(NamedTuple):
     """A free size, by the positions of the inputs and outputs.
 
     Attributes:
@@ -42,5 +42,5 @@ class Sizing:
     """
 
     shapes: list[tuple[int | None, ...]] = field(default_factory=list)
-    rows: Pieces | None = None
-    steps: Pieces | None = None
+    rows: PartialRuns | None = None
+    steps: PartialRuns | None = None

@@ -39,7 +39,7 @@ def import_tf_graph(
     signature: str | None = None,
     checkpoint: str | os.PathLike | None = None,
 ) -> keras.Model:
-    """A Keras model that computes what a TensorFlow graph does, on any backend.
+    """Returns a Keras model that computes what a TensorFlow graph does, on any backend.
 
     Nothing in the file is executed. `model.import_report` describes the result, and lists each
     choice that was made for an argument that is left out.
@@ -49,7 +49,8 @@ def import_tf_graph(
         inputs: Tensor names or a signature's keys, in the order that the model takes them. Any
             tensor can be an input, which cuts the graph there. By default the signature's, else
             the graph's own. A dict also gives each one's shape, where None sets a size free.
-        outputs: Names, likewise. One input or output is a bare tensor, several are a list.
+        outputs: Tensor names or a signature's keys. The model takes or returns one tensor as it is,
+            and several as a list.
         constants: Values that replace tensors, by name. Flags, keep probabilities and drop rates
             get their values for inference by default.
         batch_first: Whether the batch axis of every input and output moves to the front, where
@@ -58,8 +59,16 @@ def import_tf_graph(
         signature: Which of its signatures.
         checkpoint: The prefix or folder of the weights, if they are not beside the graph.
 
+    Returns:
+        A `Model` that is not compiled, with an `import_report`.
+
     Raises:
         GraphImportError: If the file cannot be read, or the model would not equal TensorFlow.
+
+    Example:
+        >>> model = import_tf_graph("examples/adder/model.pb", outputs=["probabilities"])
+        >>> model.output_shape
+        (None, None, 10)
     """
     prepared = load_prepared(
         source,

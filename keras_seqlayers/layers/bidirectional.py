@@ -40,6 +40,11 @@ class Bidirectional(Container):
         sequence_length: For a `BlockLSTM`. The output carries the resulting mask.
         training: Passed to both layers.
 
+    Returns:
+        The merged output, which has the mask if it is a sequence. With `"concat"` it is
+        (batch, time, 2 * units), or (batch, 2 * units) without `return_sequences`. With
+        `return_state`, the forward layer's states follow, and then the backward layer's.
+
     Example:
         >>> x = np.ones((2, 5, 3))
         >>> tuple(Bidirectional(BlockLSTM(4))(x, sequence_length=[5, 2]).shape)

@@ -47,6 +47,9 @@ class LastTimeStep(Wrapper):
         mask: (batch, time), or (time, batch) for `"time_major"`. It may have further axes.
         training: Passed to `layer`, as are `initial_state` and any other keyword arguments.
 
+    Returns:
+        The sequence without its time axis, so (batch, features) for (batch, time, features).
+
     Example:
         >>> x = np.array([[[1.0], [2.0], [3.0]]])
         >>> float(LastTimeStep()(x, mask=np.array([[True, True, False]]))[0, 0])

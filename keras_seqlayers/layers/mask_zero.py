@@ -51,6 +51,9 @@ class MaskZero(Wrapper):
             for all inputs, or one for each.
         training: Passed to `layer`, as are `initial_state` and any other keyword arguments.
 
+    Returns:
+        The outputs of `layer`, or the input if there is none, with zeros at masked steps.
+
     Example:
         >>> x = np.array([[[-1.0], [-3.0], [0.0]]])
         >>> float(MaskZero(keras.layers.GlobalMaxPooling1D())(x)[0, 0])

@@ -107,6 +107,8 @@ class SequenceLayer(VersionedLayer):
             ]
             if any(mask is not None for mask in wired):
                 kwargs["mask"] = given if len(given) > 1 else given[0]
+        for sequence, mask in zip(sequences, tree.flatten(given), strict=False):
+            upstream.word_refusal(self, sequence, mask)
         outputs = super().__call__(inputs, **self.keras_arguments(kwargs))
 
         arguments = inputs, layer_arguments(kwargs)

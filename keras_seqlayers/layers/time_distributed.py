@@ -36,6 +36,10 @@ class TimeDistributedFF(Wrapper):
         training: Passed to `layer`, as are any other keyword arguments. Those that are tensors
             of two or more axes are sequences, and are merged as the inputs are.
 
+    Returns:
+        The outputs of `layer` for each step, as (batch, time, ...) or as `data_format` says, with
+        the mask.
+
     Example:
         >>> video = np.ones((2, 5, 8, 8, 3))
         >>> tuple(TimeDistributedFF(keras.layers.Conv2D(4, 3))(video).shape)

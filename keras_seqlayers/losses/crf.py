@@ -30,6 +30,9 @@ class CRF(RowLoss):
         reduction: As for any Keras loss. The default is the mean over the rows.
         name: The name of the loss.
 
+    Returns:
+        The reduced loss, or with `reduction=None` one number for each row.
+
     Example:
         >>> model = Sequential([keras.Input((None, 2)), CRF()])
         >>> model.compile(loss=losses.CRF())

@@ -38,6 +38,9 @@ class CTC(RowLoss):
         reduction: As for any Keras loss. The default is the mean over the rows.
         name: The name of the loss.
 
+    Returns:
+        The reduced loss, or with `reduction=None` one number for each row.
+
     Example:
         >>> logits = MaskZero(mask_value=np.nan)(np.array([[[0.0, 0.0], [np.nan, np.nan]]]))
         >>> round(float(losses.CTC()(np.array([[1, 0]]), logits)), 3)  # -log(1/2)

@@ -37,6 +37,9 @@ class EntityF1(Ratio):
         tags: The names of the tags by id, in BIO or BIOES.
         name: The name of the metric.
 
+    Returns:
+        A number from 0 to 1, over all updates so far. It is 0 if there was no entity.
+
     Example:
         >>> f1 = metrics.EntityF1(["O", "B-PER", "I-PER"])
         >>> float(f1(np.array([[1, 2, 0, 1]]), np.array([[1, 0, 0, 1]])))

@@ -29,6 +29,9 @@ class ErrorRate(Ratio):
         blank_index: The class of the blank. -1 is the last class of the scores.
         name: The name of the metric.
 
+    Returns:
+        A number from 0 up, over all updates so far. Insertions can take it above 1.
+
     Example:
         >>> float(metrics.ErrorRate()(np.array([[1, 2, 3, 4]]), np.array([[1, 3, 4, -1]])))
         0.25

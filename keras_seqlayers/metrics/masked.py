@@ -30,6 +30,9 @@ class Masked(SequenceMetric):
         data_format: That of `y_pred`: `"channels_last"`, `"channels_first"` or `"time_major"`.
         name: By default that of `metric`.
 
+    Returns:
+        The result of `metric`.
+
     Example:
         >>> y_pred = MaskZero()(np.array([[[0.9], [0.2], [0.0]]]))
         >>> float(metrics.Masked(keras.metrics.Recall())(np.ones((1, 3, 1)), y_pred))

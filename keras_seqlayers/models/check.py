@@ -56,6 +56,9 @@ def check_padding(
         tolerance: The error to allow, relative to a result's largest value. By default 1e-4, and
             2e-2 in half precision.
 
+    Raises:
+        PaddingError: If padding changes a prediction, the loss or a metric.
+
     Example:
         >>> stages = [MaskZero(), BlockLSTM(2), LastTimeStep()]
         >>> check_padding(keras.Sequential(stages), np.ones((1, 4, 3), "float32"))

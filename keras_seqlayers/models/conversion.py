@@ -54,6 +54,9 @@ def from_keras(model: keras.Model, mask_value: Any = "auto") -> Model:
             inputs are padded with, or a list with a value for each input. Give None if it will get
             lists of rows, a `mask` argument or no padding.
 
+    Returns:
+        A `Sequential` for a Sequential model, and a `Model` for a Functional one.
+
     Raises:
         PaddingError: If padding would reach a layer that cannot be protected, or if the model masks
             no steps and has no `mask_value`.

@@ -5,7 +5,16 @@ from typing import Any
 
 
 class PaddingError(ValueError):
-    """Padding would change a result. The message names the layer or op, and the remedy."""
+    """Padding would change a result. The message names the layer or op, and the remedy.
+
+    Example:
+        >>> stages = [keras.Input((None, 1)), keras.layers.GlobalAveragePooling1D(name="mean")]
+        >>> try:
+        ...     check_padding(keras.Sequential(stages), np.ones((1, 3, 1), "float32"))
+        ... except PaddingError as error:
+        ...     "'mean'" in str(error)
+        True
+    """
 
     # TensorFlow's autograph re-raises an error as its own type only if it has this constructor.
     __init__ = Exception.__init__
@@ -13,6 +22,12 @@ class PaddingError(ValueError):
 
 def describe(op: Any) -> str:
     return f"{op.name!r} ({type(op).__name__})"
+
+
+def refuse(message: str, is_from_old_file: bool) -> None:
+    if not is_from_old_file:
+        raise PaddingError(message)
+    warn_of_old_file(message)
 
 
 def warn_of_old_file(message: str) -> None:

@@ -1,7 +1,6 @@
 """What every public layer must do, in every data format."""
 
 import copy
-import doctest
 import json
 import pickle
 
@@ -105,15 +104,6 @@ def test_every_public_layer_is_in_this_suite():
     classes = {c for c in public if isinstance(c, type) and issubclass(c, layers.Layer)}
     assert set(makers) == classes - ELSEWHERE
     assert all(type(make("channels_last")) is cls for cls, make in makers.items())
-
-
-@pytest.mark.parametrize("cls", MAKERS | OTHER_MAKERS)
-def test_docstring_example(cls):
-    names = {"np": np, "keras": keras, **vars(ksl)}
-    example = doctest.DocTestParser().get_doctest(cls.__doc__, names, cls.__name__, None, None)
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted
-    assert not failed
 
 
 @every_layer

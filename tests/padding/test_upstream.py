@@ -1,5 +1,7 @@
 """With no wrapper, a layer of ours takes a lost mask back, or refuses."""
 
+import zipfile
+
 import keras
 import numpy as np
 import pytest
@@ -128,3 +130,15 @@ KEPT = {
 def test_a_nested_model_takes_the_mask_that_it_is_handed(name):
     model = with_nested_reader(KEPT[name])
     close(model.predict_on_batch(padded(X, MASK, np.nan))[ROWS], model(X))
+
+
+@pytest.mark.one_backend
+def test_a_refusal_is_not_saved_but_worded_again(tmp_path):
+    stack = [ksl.MaskZero(), layers.Conv1D(2, 3, name="mixer"), ksl.BlockLSTM(2)]
+    keras.Sequential([keras.Input((None, 2)), *stack]).save(tmp_path / "stack.keras")
+    x = keras.Input((None, 2))
+    keras.Model(x, stack[2](stack[1](stack[0](x)))).save(tmp_path / "graph.keras")
+    for path in tmp_path.iterdir():
+        assert "padding, and" not in zipfile.Path(path, "config.json").read_text()
+        with pytest.raises(ksl.PaddingError, match="'mixer'"):
+            keras.saving.load_model(path)(np.ones((1, 4, 2), "float32"))

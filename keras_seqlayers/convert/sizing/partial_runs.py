@@ -1,6 +1,6 @@
 """How the file, at its own sizes, can give the results of a model at others."""
 
-from keras_seqlayers.convert.free_sizes import Axis, Pieces
+from keras_seqlayers.convert.free_sizes import Axis, PartialRuns
 from keras_seqlayers.convert.sizing.freed_axes import Freed
 from keras_seqlayers.convert.sizing.steps import FreeSteps
 from keras_seqlayers.convert.symbolic.patterns import as_latch
@@ -11,7 +11,7 @@ from keras_seqlayers.convert.symbolic.values import ABSENT, Value, item, walk
 _CHANGE_LENGTHS = ("add", "subtract", *SCALINGS, "floor_divide", "ceil", "floor")
 
 
-def located(size: int, inputs: list[Freed], outputs: list[Freed]) -> Pieces | None:
+def located(size: int, inputs: list[Freed], outputs: list[Freed]) -> PartialRuns | None:
     """None if some tensor holds the size twice, or between two unknown ones."""
     sides: list[dict[int, Axis]] = [{}, {}]
     for axes, tensors in zip(sides, (inputs, outputs), strict=True):
@@ -20,10 +20,10 @@ def located(size: int, inputs: list[Freed], outputs: list[Freed]) -> Pieces | No
                 if index in axes or not (outer == 1 or isinstance(inner, int)):
                     return None
                 axes[index] = Axis(axis, inner if outer != 1 and isinstance(inner, int) else None)
-    return Pieces(size, sides[0], sides[1])
+    return PartialRuns(size, sides[0], sides[1])
 
 
-def along_steps(sweep: FreeSteps, inputs: list[Value], outputs: list[Value]) -> Pieces | None:
+def along_steps(sweep: FreeSteps, inputs: list[Value], outputs: list[Value]) -> PartialRuns | None:
     old = {x.shape[axis] for x, axes in sweep.seeds.items() for axis in axes}
     size, ends = old.pop(), ([sweep.done[x] for x in side] for side in (inputs, outputs))
     if old or not isinstance(size, int) or not (pieces := located(size, *ends)):

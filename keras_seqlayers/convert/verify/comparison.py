@@ -16,7 +16,7 @@ from keras_seqlayers.convert.verify.closeness import check_tolerance, difference
 from keras_seqlayers.convert.verify.diagnosis import Diagnosis
 from keras_seqlayers.convert.verify.prediction import Arrays, predict
 from keras_seqlayers.convert.verify.reference import Reference, RejectedInputError
-from keras_seqlayers.convert.verify.resized import Expected, Piecewise, other_sizes
+from keras_seqlayers.convert.verify.resized import Expected, PartialReference, other_sizes
 
 # Unknown sizes by axis, batch first. No two are equal, so that a swap of axes cannot pass.
 _SIZES = ((3, 12, 8), (5, 7, 6))
@@ -37,7 +37,7 @@ def compare(
     report = report or convert_graph(graph, batch_first=batch_first)[1]
     _check_ends(model, graph, report)
     errors = dict.fromkeys(map(graph.label, graph.outputs), 0.0)
-    for arrays, expected in _cases(graph, Piecewise(reference, report.sizing), report, data):
+    for arrays, expected in _cases(graph, PartialReference(reference, report.sizing), report, data):
         results = zip(graph.outputs, predict(model, report, arrays), expected, strict=True)
         failed = []
         for ref, found, wanted in results:
@@ -66,7 +66,7 @@ def _check_ends(model: keras.Model, graph: Graph, report: ImportReport) -> None:
 
 
 def _cases(
-    graph: Graph, reference: Piecewise, report: ImportReport, data: Any
+    graph: Graph, reference: PartialReference, report: ImportReport, data: Any
 ) -> Iterator[tuple[Arrays, Expected]]:
     """Inputs, each time with what TensorFlow makes of them."""
     problems: list[str] = []

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from keras_seqlayers.convert.free_sizes import Axis, Pieces, Sizing
+from keras_seqlayers.convert.free_sizes import Axis, PartialRuns, Sizing
 from keras_seqlayers.convert.verify.prediction import Arrays
 from keras_seqlayers.convert.verify.reference import Reference
 
 Expected = Sequence[np.ndarray | None]  # None where the file cannot tell
 
 
-class Piecewise:
+class PartialReference:
     """Runs the file at its own sizes only, as often as it takes."""
 
     def __init__(self, reference: Reference, sizing: Sizing) -> None:
@@ -69,7 +69,7 @@ def other_sizes(sizing: Sizing, arrays: Arrays, lengths: list[int]) -> Iterator[
 
 
 def _repeated(
-    rng: np.random.Generator, free: Pieces, arrays: Arrays, count: int, lengths: list[int]
+    rng: np.random.Generator, free: PartialRuns, arrays: Arrays, count: int, lengths: list[int]
 ) -> Arrays:
     """With `count` along the free axes. The values are shuffled, so that no two parts are alike."""
     arrays = _taken(free, arrays, np.arange(count) % free.size)
@@ -79,11 +79,11 @@ def _repeated(
     ]
 
 
-def _size(free: Pieces, arrays: Arrays) -> int:
+def _size(free: PartialRuns, arrays: Arrays) -> int:
     return next(arrays[index].shape[where.axis] for index, where in free.inputs.items())
 
 
-def _taken(free: Pieces, arrays: Arrays, positions: np.ndarray) -> Arrays:
+def _taken(free: PartialRuns, arrays: Arrays, positions: np.ndarray) -> Arrays:
     return [
         array.take(positions, free.inputs[index].axis, mode="wrap")
         if index in free.inputs
@@ -92,7 +92,9 @@ def _taken(free: Pieces, arrays: Arrays, positions: np.ndarray) -> Arrays:
     ]
 
 
-def _joined(free: Pieces, index: int, parts: Sequence[Expected], count: int) -> np.ndarray | None:
+def _joined(
+    free: PartialRuns, index: int, parts: Sequence[Expected], count: int
+) -> np.ndarray | None:
     """One output of all the runs, cut to `count` rows or steps."""
     where, arrays = free.outputs[index], [part[index] for part in parts]
     opened = [_opened(array, where, free.size) for array in arrays if array is not None]

@@ -21,9 +21,21 @@ _steady_rows: ContextVar[int | None] = ContextVar("steady_rows", default=None)
 
 
 def use_accelerators(enabled: bool) -> None:
-    """Turn the accelerators on (the default) or off, leaving the `keras.ops` code.
+    """Turns each backend's faster code on or off. Off, the layers run in plain `keras.ops`.
 
-    A model that has already been traced keeps its choice until it is compiled again.
+    Turn it off to take a gradient of a gradient. A model that has already been traced keeps its
+    choice until it is compiled again.
+
+    Args:
+        enabled: Whether to use the accelerators, as is the default.
+
+    Example:
+        >>> layer, x = BlockLSTM(2), np.ones((1, 4, 3), "float32")
+        >>> use_accelerators(False)
+        >>> plain = layer(x)
+        >>> use_accelerators(True)
+        >>> bool(keras.ops.max(keras.ops.abs(layer(x) - plain)) < 1e-5)
+        True
     """
     global _enabled
     _enabled = bool(enabled)

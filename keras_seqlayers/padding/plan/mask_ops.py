@@ -1,12 +1,13 @@
 """The nodes by which a mask travels through a Functional graph."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops
 
 from keras_seqlayers import internals
-from keras_seqlayers.padding.errors import PaddingError, warn_of_old_file
+from keras_seqlayers.padding.errors import PaddingError
 from keras_seqlayers.padding.masks import any_mask_of
 from keras_seqlayers.padding.masks.formats import mask_axes
 from keras_seqlayers.padding.plan.steps import Call, Fill, Needs, Site, Step
@@ -76,26 +77,31 @@ class UpstreamMask(keras.Operation):
     only be raised here, when the model runs unwrapped.
 
     Args:
-        refusal: The message, if padding has reached the sequence.
-        is_from_old_file: Whether to warn with it instead.
+        is_refused: Whether padding has reached the sequence.
+
+    Attributes:
+        refuse: Raises, or warns. It is not saved: the layer that gets the mask sets it anew.
     """
 
-    def __init__(
-        self, refusal: str | None = None, is_from_old_file: bool = False, name: str | None = None
-    ) -> None:
+    refuse: Callable[[], None]
+
+    def __init__(self, is_refused: bool = False, name: str | None = None) -> None:
         super().__init__(name=name)
-        self.refusal, self.is_from_old_file = refusal, is_from_old_file
+        self.is_refused = is_refused
 
     @internals.keeping_weights
     def call(self, mask: Tensor) -> Tensor:
-        if self.refusal and not internals.is_dry_run():
-            if not self.is_from_old_file:
-                raise PaddingError(self.refusal)
-            warn_of_old_file(self.refusal)
+        if self.is_refused and not internals.is_dry_run():
+            self.refuse()
         return mask
 
     def compute_output_spec(self, mask: keras.KerasTensor) -> keras.KerasTensor:
         return keras.KerasTensor(mask.shape, mask.dtype)
 
     def get_config(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("refusal", "is_from_old_file", "name")}
+        return {"is_refused": self.is_refused, "name": self.name}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "UpstreamMask":
+        """Format 2 saved the message itself."""
+        return cls(bool(config.get("is_refused", config.get("refusal"))), config["name"])

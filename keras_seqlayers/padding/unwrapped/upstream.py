@@ -7,6 +7,7 @@ gives the unpadded result anyway, the mask is taken back. Otherwise the layer's 
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -16,7 +17,7 @@ from keras_seqlayers import internals
 from keras_seqlayers.internals import KerasNode
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.boundary import carries_mask
-from keras_seqlayers.padding.errors import PaddingError, describe, warn_of_old_file
+from keras_seqlayers.padding.errors import PaddingError, describe, refuse
 from keras_seqlayers.padding.plan.given_masks import axes_for_mask, batch_first
 from keras_seqlayers.padding.plan.graphs import Visit, nodes_before, walk
 from keras_seqlayers.padding.plan.mask_ops import MaskOf, UpstreamMask
@@ -54,9 +55,7 @@ class Missed:
     carriers: tuple[int, ...]
 
     def refuse(self) -> None:
-        if not self.is_from_old_file:
-            raise PaddingError(self.refusal)
-        warn_of_old_file(self.refusal)
+        refuse(self.refusal, self.is_from_old_file)
 
 
 @dataclass(frozen=True)
@@ -291,20 +290,29 @@ def _judge_model(
 def mask_for(layer: Any, sequence: keras.KerasTensor) -> keras.KerasTensor | None:
     """The mask to call one of our layers with, if the one that `sequence` carries will not do."""
     facts = followed(sequence)
-    layout, is_old = facts.layout, layer.format_version == 1
+    layout = facts.layout
     expected = batch_first(layer, axes_for_mask(layer, sequence.ndim, 2))[0]
     if contradiction := _contradiction(layer, sequence, facts, expected):
-        if not is_old:
+        if layer.format_version > 1:
             raise PaddingError(contradiction)
-        return UpstreamMask(contradiction, True)(MaskOf(2, axes=sorted(expected))(sequence))
+        return UpstreamMask(True)(MaskOf(2, axes=sorted(expected))(sequence))
     source = internals.node_of(sequence)
     if not layout.timelines or (facts.has_mask and source and is_ours(source.op)):
         return None
-    leak = facts.leak or (None if layout.mask_span and _is_known(layout) else _LOST)
-    if leak is None:
+    if not facts.leak and layout.mask_span and _is_known(layout):
         return UpstreamMask()(_symbolic_mask(layout))
-    refusal = _refusal(layer, leak, _REMEDY)
-    return UpstreamMask(refusal, is_old)(MaskOf(2, axes=sorted(expected))(sequence))
+    return UpstreamMask(True)(MaskOf(2, axes=sorted(expected))(sequence))
+
+
+def word_refusal(layer: Any, sequence: keras.KerasTensor, mask: Any) -> None:
+    """If `mask` stands for a refusal, be it new or loaded: gives that its message."""
+    op = internals.source_of(mask) if isinstance(mask, keras.KerasTensor) else None
+    if isinstance(op, UpstreamMask) and op.is_refused:
+        facts = followed(sequence)
+        expected = batch_first(layer, axes_for_mask(layer, sequence.ndim, 2))[0]
+        message = _contradiction(layer, sequence, facts, expected)
+        message = message or _refusal(layer, facts.leak or _LOST, _REMEDY)
+        op.refuse = partial(refuse, message, layer.format_version == 1)
 
 
 def _symbolic_mask(layout: Layout) -> keras.KerasTensor:

@@ -3,6 +3,7 @@
 import ast
 import random
 import re
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -169,8 +170,7 @@ ENDS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_drawn_arithmetic_is_exact_or_refused_or_lists_its_limit(seed):
+def outcome_of_drawn_arithmetic(seed):
     rng = random.Random(seed)
 
     def function(*values):
@@ -184,7 +184,7 @@ def test_drawn_arithmetic_is_exact_or_refused_or_lists_its_limit(seed):
         model = graph.imported(batch_first=False)
     except ksl.GraphImportError as error:
         if "64 bits" in str(error):
-            return
+            return "refused"
         raise
     large = [] if model.import_report.changes else [MILLISECONDS, HASHES, IDS + (IDS << 32)]
     for array in IDS, *large:
@@ -193,6 +193,12 @@ def test_drawn_arithmetic_is_exact_or_refused_or_lists_its_limit(seed):
         except tf.errors.InvalidArgumentError:  # no id of the table
             continue
         assert_equal(model.predict_on_batch(array), expected)
+    return "exact" if large else "limited"
+
+
+def test_drawn_arithmetic_is_exact_or_refused_or_lists_its_limit():
+    outcomes = Counter(map(outcome_of_drawn_arithmetic, range(60)))
+    assert min(outcomes[each] for each in ("exact", "limited", "refused")) >= 5
 
 
 @pytest.mark.one_backend

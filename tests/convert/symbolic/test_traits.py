@@ -1,6 +1,5 @@
 import pytest
 
-from keras_seqlayers.convert.folds.order import AFTER_LAYOUT, BEFORE_LAYOUT
 from keras_seqlayers.convert.lowering.ops.table import op
 from keras_seqlayers.convert.symbolic.traits import TRAITS, Traits, register
 from keras_seqlayers.runtime.kernels import KERNELS, kernel
@@ -28,9 +27,3 @@ def test_every_kernel_has_its_traits():
 def test_registering_twice_raises(enter):
     with pytest.raises(ValueError, match="already"):
         enter()
-
-
-@pytest.mark.parametrize("fold", BEFORE_LAYOUT + AFTER_LAYOUT)
-def test_every_fold_shows_what_it_does(fold):
-    assert "Before:" in fold.__doc__
-    assert "After:" in fold.__doc__

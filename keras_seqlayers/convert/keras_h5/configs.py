@@ -25,6 +25,7 @@ _ACTIVATIONS: dict[str, Any] = {
     "softmax_v2": "softmax",
     **{name: name for name in ("linear", "tanh", "sigmoid", "softmax", "relu", "elu", "selu")},
     **{name: name for name in ("softplus", "softsign", "exponential", "swish", "gelu", "mish")},
+    **{name: name for name in ("silu", "relu6", "leaky_relu", "log_softmax")},
 }
 _TRAINING_MODULES = {
     "initializer": keras.initializers,
@@ -78,9 +79,15 @@ class Upgrade:
         if not inspect.isclass(given):
             arguments = entry.config.get("arguments") if entry.kind == "Lambda" else None
             return keras.layers.Lambda(given, arguments=arguments, name=self.name(entry.name))
+        if given.__module__.startswith("keras.") and entry.kind != "Lambda":
+            return self._made(entry, given, self._in_keras_2(entry)[1])
         own = {} if entry.kind == "Lambda" else entry.config
         left_out = {"batch_input_shape", "input_dtype", "dtype"}
         config = {key: value for key, value in own.items() if key not in left_out}
+        old = [
+            key for key in config if key.endswith("activation") and config[key] == "hard_sigmoid"
+        ]
+        config |= dict.fromkeys(old, legacy_hard_sigmoid)
         return given.from_config(config | {"name": self.name(entry.name)})  # type: ignore[attr-defined]
 
     def layer(self, entry: Entry, prefix: str = "", **changed: Any) -> keras.Layer:
@@ -92,6 +99,11 @@ class Upgrade:
         self._check_windows(entry, kind, config)
         kind, config = self._in_keras_3(entry, kind, config)
         cls: Any = BlockLSTM if kind == "BlockLSTM" else getattr(keras.layers, kind)
+        return self._made(entry, cls, config | changed, prefix)
+
+    def _made(
+        self, entry: Entry, cls: Any, config: dict[str, Any], prefix: str = ""
+    ) -> keras.Layer:
         accepted = {
             name for base in cls.__mro__ for name in inspect.signature(base.__init__).parameters
         }
@@ -113,7 +125,7 @@ class Upgrade:
             elif key not in _NEUTRAL or value != _NEUTRAL[key]:
                 raise entry.refusal(f"has {key}={value!r}, which has no counterpart in Keras 3")
         is_trainable = options.pop("trainable", True)  # which not every constructor takes
-        layer = cls(**options | changed | {"name": self.name(prefix + entry.name)})
+        layer = cls(**options | {"name": self.name(prefix + entry.name)})
         layer.trainable = is_trainable
         return layer
 
@@ -126,7 +138,7 @@ class Upgrade:
             return _OLD_MERGES[config["mode"]], axes.get(config["mode"], {})
         if self.writer.number < (2,):
             kind, config = keras1.upgraded(kind, config)
-        left_out = _OF_SPEED | _OF_THE_INPUT - ({"input_dim"} if kind == "Embedding" else set())
+        left_out = (_OF_SPEED | _OF_THE_INPUT) - ({"input_dim"} if kind == "Embedding" else set())
         return kind, {key: value for key, value in config.items() if key not in left_out}
 
     def _in_keras_3(self, entry: Entry, kind: str, config: Any) -> tuple[str, dict[str, Any]]:

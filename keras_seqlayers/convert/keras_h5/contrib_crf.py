@@ -57,9 +57,8 @@ class ContribCRF:
     def taker(self) -> Taker:
         config = self.entry.config
         count = 2 + bool(config["use_bias"]) + 2 * bool(config["use_boundary"])
-        trainable = count if config.get("trainable", True) else 0
         variables = [*self.dense.weights, *self.crf.weights]
-        return Taker(self.entry, variables, count, trainable, self._converted)
+        return Taker(self.entry, variables, count, self._converted)
 
     def _converted(self, arrays: Arrays) -> Arrays:
         kernel, chain, *rest = arrays

@@ -28,7 +28,7 @@ KNOWN = {
         for kind in ("GlobalMaxPooling", "GlobalAveragePooling", "ZeroPadding", "Cropping")
         for rank in (1, 2)
     ),
-    *("UpSampling1D", "UpSampling2D"),
+    *("UpSampling1D", "UpSampling2D", "Normalization"),
 }
 
 
@@ -44,7 +44,10 @@ class Entry:
     def of(cls, spec: dict[str, Any]) -> "Entry":
         kind, config = spec["class_name"].rpartition(">")[2], spec["config"]
         name = spec.get("name") or (isinstance(config, dict) and config.get("name")) or kind.lower()
-        if kind == "RNN" and (cell := config["cell"])["class_name"][:-4] in RECURRENT:
+        if (
+            kind == "RNN"
+            and (cell := config["cell"])["class_name"].removesuffix("Cell") in RECURRENT
+        ):
             kind = cell["class_name"].removesuffix("Cell")
             config = cell["config"] | {key: config[key] for key in config if key != "cell"}
         return cls(kind, name, config)
@@ -72,6 +75,14 @@ class Entry:
     def makes_masks(self) -> bool:
         is_own = self.kind == "Masking" or (self.kind == "Embedding" and self.config["mask_zero"])
         return is_own or any(part.makes_masks for part in self.parts)
+
+    @property
+    def is_frozen(self) -> bool:
+        return isinstance(self.config, dict) and not self.config.get("trainable", True)
+
+    @property
+    def holds_frozen(self) -> bool:
+        return self.is_frozen or any(part.holds_frozen for part in self.parts)
 
     def refusal(self, reason: str, remedy: str = "") -> GraphImportError:
         remedy = remedy or (

@@ -14,11 +14,14 @@ from keras_seqlayers.runtime.padded_steps import PaddedSteps
 
 @dataclass(frozen=True, eq=False)
 class Flow:
-    """
+    """A tensor whose masked steps are put right only once a layer reads them.
+
     Attributes:
         tensor: It is right at real steps, which is all that a recurrent layer reads.
-        padding: If `tensor` has a Keras mask after all: the mask, and what else `PaddedSteps` needs
-            to make it right at the other steps.
+        mask: The one that the file's Keras passed on with it.
+        padding: Empty if `tensor` is exact and has no Keras mask. Otherwise the further inputs of
+            the `PaddedSteps` layer that makes it so: where its real steps lie, and maybe a state.
+        repeat: That layer's argument.
     """
 
     tensor: KerasTensor

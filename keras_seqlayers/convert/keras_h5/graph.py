@@ -1,6 +1,5 @@
 """Connects the layers as the file's config says. Nested models become part of the one graph."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, reduce
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
+from keras_seqlayers import internals
 from keras_seqlayers.convert.keras_h5 import contrib_crf, recurrent
 from keras_seqlayers.convert.keras_h5.configs import Upgrade
 from keras_seqlayers.convert.keras_h5.entries import ATTENTION, MERGES, PASS_MASKS, RECURRENT, Entry
@@ -55,6 +55,7 @@ class Graph:
     def __init__(self, upgrade: Upgrade, weights: Weights, has_masks: bool) -> None:
         self.upgrade, self.weights, self.has_masks = upgrade, weights, has_masks
         self.writer = upgrade.writer
+        self.unused: list[str] = []  # the layers that no output needs
         self._made: dict[Entry, Any] = {}
 
     def call(self, entry: Entry, flows: list[Flow], **kwargs: Any) -> list[Flow]:
@@ -73,6 +74,15 @@ class Graph:
             if entry.kind == "TimeDistributed":
                 return self._time_distributed(entry, *flows, **kwargs)
             return flows if entry.kind == "InputLayer" else [self._stock(entry, flows, **kwargs)]
+
+    def finish(self, model: Entry) -> None:
+        """Gives the layers their weights."""
+        self.weights.assign(model, self.unused)
+        for layer in self._made.values():
+            if isinstance(layer, keras.layers.Normalization):
+                layer.finalize_state()
+        for name in self.unused:
+            self.upgrade.note("training", "Leaves out what no output needs", name)
 
     def _once(self, entry: Entry, make: Callable[[Entry], Any]) -> Any:
         if entry not in self._made:
@@ -94,33 +104,29 @@ class Graph:
             x.name: spec["inbound_nodes"] for x, spec in zip(model.parts, model.specs, strict=True)
         }
         given = dict(zip((each.name for each in input_entries(model)), flows, strict=True))
-        outputs = references(model.config["output_layers"])
-        # A nested model's calls count from one if its own graph counted as the first.
-        first: dict[str, int] = defaultdict(lambda: 1)
-        for name, index, *_ in (*references(list(nodes.values())), *outputs):
-            first[name] = min(first[name], index if entries[name].is_model else 0)
+        outputs, reached = references(model.config["output_layers"]), set(given)
+        # Most releases count a nested model's own graph as its call 0, and leave that out here.
+        with_call_0 = {x[0] for x in (*references(list(nodes.values())), *outputs) if x[1] == 0}
 
         def flow(name: str, index: int, place: int, *_: Any) -> Flow:
-            return given[name] if name in given else results(name, index - first[name])[place]
+            index -= entries[name].is_model and name not in with_call_0
+            return given[name] if name in given else results(name, index)[place]
 
         @cache
         def results(name: str, index: int) -> list[Flow]:
+            reached.add(name)
             sources = references(nodes[name][index])
-            kwargs = {
-                k: v for each in sources[:1] for k, v in dict(*each[3:]).items() if v is not None
-            }
-            sources += references(kwargs.pop("initial_state", None))
-            if others := sorted(set(kwargs) - {"training"}):
-                raise entries[name].refusal(
-                    f"is called with the arguments {others}",
-                    "Rebuild the model in Keras 3, and load the file's weights into that.",
-                )
-            return self.call(entries[name], [flow(*each) for each in sources], **outer | kwargs)
+            kwargs = {k: v for k, v in dict(*sources[0][3:]).items() if v is not None}
+            training = {"training": kwargs.pop("training")} if "training" in kwargs else {}
+            others = sorted(set(kwargs) - {"initial_state"})
+            if others and self.upgrade.stand_in(entries[name]) is None:
+                raise entries[name].refusal(f"is called with the arguments {others}")
+            sources = [each for each in sources + references(kwargs) if each[0] in entries]
+            return self.call(entries[name], [flow(*each) for each in sources], **outer | training)
 
-        for name, calls in nodes.items():  # in the file's order, which keeps the recursion shallow
-            for index in range(len(calls)):
-                results(name, index)
-        return [flow(*each) for each in outputs]
+        found = [flow(*each) for each in outputs]
+        self.unused += [name for name in entries if name not in reached]
+        return found
 
     def _called(self, entry: Entry, layer: keras.Layer, flows: list[Flow], **kwargs: Any) -> Any:
         inputs = [each.exact for each in flows]
@@ -156,10 +162,14 @@ class Graph:
         inputs, masks = [each.exact for each in flows], [each.mask for each in flows]
         x, mask = (each if len(flows) > 1 else each[0] for each in (inputs, masks))
         is_masked = any(each is not None for each in masks)
-        takes_mask = is_masked and "mask" in layer.call_signature_parameters
-        kwargs |= {"mask": mask} if takes_mask else {}
+        is_function = isinstance(layer, keras.layers.Lambda)
+        takes_mask = "mask" in layer.call_signature_parameters
+        if is_masked and (internals.lambda_takes_mask(layer) if is_function else takes_mask):
+            kwargs["mask"] = mask
         outputs = tree.flatten(self._called(entry, layer, flows, **kwargs))
-        made = tree.flatten(layer.compute_mask(x, mask) if layer.supports_masking else None)
+        is_dropped = entry.kind.endswith("Lambda") and not entry.config.get("mask")
+        keeps_mask = layer.supports_masking and not is_dropped
+        made = tree.flatten(layer.compute_mask(x, mask) if keeps_mask else None)
         made = made if len(made) == len(outputs) else made[:1] * len(outputs)
         return [Flow(y, m, () if m is None else (m,)) for y, m in zip(outputs, made, strict=True)]
 
@@ -211,7 +221,9 @@ class Graph:
         model = keras.Model(step, outputs if len(outputs) > 1 else outputs[0])
         is_one_layer = model.operations[1:] == model.layers[1:2]
         layer = model.layers[1] if is_one_layer and len(model.layers) > 1 else model
-        return TimeDistributedFF(layer, name=self.upgrade.name(entry.name))
+        return TimeDistributedFF(
+            layer, name=self.upgrade.name(entry.name), trainable=not entry.is_frozen
+        )
 
 
 def _any_after_time(mask: keras.KerasTensor) -> keras.KerasTensor:

@@ -44,7 +44,7 @@ def import_h5(
             inputs = [_input(entry, model, upgrade) for entry in input_entries(model)]
             graph = Graph(upgrade, weights, model.makes_masks or bool(custom_objects))
             flows = graph.call(model, [Flow(x) for _, x in inputs])
-            weights.assign(model)
+            graph.finish(model)
             outputs = zip(output_names(model, len(flows)), map(Flow.as_output, flows), strict=True)
             if architecture:
                 upgrade.note("architecture", "Takes the layers from", Path(architecture).name)

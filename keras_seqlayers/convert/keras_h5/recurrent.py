@@ -29,12 +29,15 @@ def make_layer(entry: Entry, upgrade: Upgrade, has_masks: bool) -> keras.Layer:
         return MaskZero(layer, None, name=upgrade.name(f"{entry.name}_masked"))
     if others := [part for part in entry.parts if part.kind not in RECURRENT]:
         raise entry.refusal(f"holds a layer that is not known, {others[0].kind}")
+    if entry.parts[0].is_frozen != entry.parts[-1].is_frozen:
+        raise entry.refusal("has one frozen direction", "Make both trainable, and save it again.")
     forward = upgrade.layer(entry.parts[0])
     backward = upgrade.layer(entry.parts[-1], "backward_", go_backwards=not forward.go_backwards)
     # Each direction repeats its own outputs at masked steps, so that they are merged afterwards.
     repeats = has_masks and forward.return_sequences and not upgrade.writer.zeroes_both_ways
     merge_mode = None if repeats else entry.config["merge_mode"]
-    return Bidirectional(forward, merge_mode, backward, name=upgrade.name(entry.name))
+    options = {"name": upgrade.name(entry.name), "trainable": not entry.is_frozen}
+    return Bidirectional(forward, merge_mode, backward, **options)
 
 
 def directions(entry: Entry, layer: Any) -> list[tuple[Entry, keras.Layer]]:
@@ -50,6 +53,7 @@ def call(entry: Entry, layer: Any, flows: list[Flow], writer: Writer, **kwargs: 
     kwargs |= {} if mask is None else {"mask": mask}
     outputs = tree.flatten(layer(x.tensor if x.is_masked_in_place else x.exact, **kwargs))
     sequences = 2 if count == 2 and layer.merge_mode is None else 1
+    # A masked step holds zeros, or else the output before it. See `Writer` for the first one.
     zeroes = own.config.get("zero_output_for_mask") or (
         count == 2 and first.return_sequences and writer.zeroes_both_ways
     )
@@ -71,7 +75,8 @@ def call(entry: Entry, layer: Any, flows: list[Flow], writer: Writer, **kwargs: 
                 "is stateful and gets a mask, so that its masked steps would hold an earlier state",
                 "Load it in Keras 2.3 or later, and save it again.",
             )
-        start = states[index * len(states) // 2 :][:1] if repeats_state else []
+        own_states = states[len(states) // 2 :] if index else states
+        start = own_states[:1] if repeats_state else []
         repeat = None if zeroes else ("previous", "next")[index]
         results.append(Flow(y, mask, (real, *start), repeat))
     if sequences == 2 and (mode := entry.config["merge_mode"]):

@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,7 +21,10 @@ from keras_seqlayers.convert.layered import reading
 
 Arrays = list[np.ndarray]
 
-_MISMATCH = "If the file is damaged, get a whole copy. Its weights must be those of this model."
+_MISMATCH = (
+    "If the file is damaged, or its weights are not this model's, get the right one. If its own "
+    "Keras loads it, please report this."
+)
 
 
 @dataclass
@@ -28,32 +32,28 @@ class Taker:
     """What takes the weights of one layer of the file.
 
     Attributes:
-        trainable: How many of them come first, as those do that the file's Keras trained.
-        convert: Makes values for `variables` of them.
+        count: How many arrays the file has for it.
+        convert: Makes values for `variables` of those.
     """
 
     entry: Entry
     variables: list[keras.Variable]
     count: int
-    trainable: int
     convert: Callable[[Arrays], Arrays] = list
 
     @classmethod
     def of(cls, entry: Entry, layer: keras.Layer, writer: Writer) -> "Taker":
         factor = keras1.gates_apart(entry.kind, entry.config) if writer.number < (2,) else 1
-        variables = [*layer.trainable_weights, *layer.non_trainable_weights]
-        counts = factor * len(variables), factor * len(layer.trainable_weights)
-        return cls(entry, variables, *counts, partial(_converted, entry, writer, factor > 1))
+        convert = partial(_converted, entry, writer, factor > 1)
+        return cls(entry, layer.weights, factor * len(layer.weights), convert)
 
     def take(self, stored: list[Stored]) -> None:
         arrays = self.convert([each.array for each in stored])
-        for variable, array, (name, _) in zip(self.variables, arrays, stored, strict=False):
-            # Of weights that have one shape, only their names can show a wrong order.
-            is_swapped = "/moving_" in name and not variable.name.startswith("moving_")
-            if array.shape != tuple(variable.shape) or is_swapped:
+        for variable, array in zip(self.variables, arrays, strict=True):
+            if array.shape != tuple(variable.shape):
                 raise self.entry.refusal(
                     f"needs a {variable.name} of shape {tuple(variable.shape)}, and the file has "
-                    f"{name!r} of shape {array.shape}",
+                    f"one of shape {array.shape}",
                     _MISMATCH,
                 )
             variable.assign(array)
@@ -90,6 +90,7 @@ class Weights:
     def __init__(self, stored: dict[str, list[Stored]]) -> None:
         self.stored = stored
         self.takers: dict[Entry, list[Taker]] = {}
+        # With room for weights that a file lacks, such as the `start` and `end` of a CRF.
         self._room = 2 * sum(each.array.size for group in stored.values() for each in group)
 
     @contextlib.contextmanager
@@ -113,32 +114,94 @@ class Weights:
             for part in parts:
                 del vars(part)["add_weight"]
 
-    def assign(self, model: Entry) -> None:
-        left = dict(self.stored)
-        self._assign_parts(model, left)
-        if unused := [name for name, group in left.items() if group]:
-            raise GraphImportError(f"The model has no layers for the weights {unused}. {_MISMATCH}")
+    def assign(self, model: Entry, unused: Collection[str]) -> None:
+        """As in the file's own Keras, layers take the groups of weights by order, and not by name.
 
-    def _assign_parts(self, model: Entry, left: dict[str, list[Stored]]) -> None:
-        for entry in model.parts:
-            is_flattened = entry.kind == "Merge" or (entry.is_model and entry.name not in left)
-            if is_flattened:  # as the first releases saved a Sequential model in another
-                self._assign_parts(entry, left)
-            else:
-                with reading(f"The weights of {entry.name!r}"):
-                    self._assign_group(entry, left.pop(entry.name, []))
+        Args:
+            unused: The names of the layers that no output needs.
+        """
+        groups = [group for name, group in self.stored.items() if group and name not in unused]
+        entries = [entry for entry in _saved_apart(model) if self._owners(entry)]
+        if len(groups) != len(entries):
+            raise GraphImportError(
+                f"The model has {len(entries)} layers with weights, and the file has weights for "
+                f"{len(groups)}. {_MISMATCH}"
+            )
+        for entry, group in zip(entries, groups, strict=True):
+            with reading(f"The weights of {entry.name!r}"):
+                owners = self._owners(entry)
+                for owner, own in zip(owners, _shares(entry, owners, group), strict=True):
+                    remaining = iter(own)
+                    for taker in owner.takers:
+                        taker.take([next(remaining) for _ in range(taker.count)])
 
-    def _assign_group(self, entry: Entry, stored: list[Stored]) -> None:
-        """A group has the trainable weights of all its layers, and then the others."""
-        takers = self._takers_in(entry)
-        if (count := sum(each.count for each in takers)) != len(stored):
-            raise entry.refusal(f"has {count} weights, and the file has {len(stored)}", _MISMATCH)
-        remaining = iter(stored)
-        firsts = [[next(remaining) for _ in range(each.trainable)] for each in takers]
-        for taker, first in zip(takers, firsts, strict=True):
-            taker.take(first + [next(remaining) for _ in range(taker.count - taker.trainable)])
-
-    def _takers_in(self, entry: Entry) -> list[Taker]:
+    def _owners(self, entry: Entry, wrapper: str | None = None) -> list["_Owner"]:
         if entry in self.takers:
-            return self.takers[entry]
-        return [taker for part in entry.parts for taker in self._takers_in(part)]
+            owner = _Owner({entry.name, wrapper or entry.name}, self.takers[entry])
+            return [owner] if owner.count else []
+        wrapper = entry.name if entry.kind == "TimeDistributed" else None
+        return [owner for part in entry.parts for owner in self._owners(part, wrapper)]
+
+
+@dataclass
+class _Owner:
+    """A layer with weights. `Bidirectional` is one, with two takers."""
+
+    names: set[str]  # under which its weights may have been made
+    takers: list[Taker]
+
+    @property
+    def count(self) -> int:
+        return sum(taker.count for taker in self.takers)
+
+
+def _saved_apart(model: Entry) -> Iterator[Entry]:
+    """The layers that have a group each. So do those of the models that an old `Merge` holds."""
+    for entry in model.parts:
+        for held in entry.parts if entry.kind == "Merge" else ():
+            yield from _saved_apart(held) if held.is_model else [held]
+        if entry.kind != "Merge":
+            yield entry
+
+
+def _shares(entry: Entry, owners: list[_Owner], group: list[Stored]) -> list[list[Stored]]:
+    """Divides a group, which has the weights that trained and then the others.
+
+    Not every release saved which those were, so the weights' names count first.
+    """
+    if (count := sum(owner.count for owner in owners)) != len(group):
+        raise entry.refusal(f"has {count} weights, and the file has {len(group)}", _MISMATCH)
+    if len(owners) == 1:
+        return [group]
+    for suffix in "", r"_\d+":  # TensorFlow numbers the scopes of a model that was made twice
+        found = [_owner_by_name(each.name, owners, suffix) for each in group]
+        shares = [[x for x, its in zip(group, found, strict=True) if its is o] for o in owners]
+        if [len(share) for share in shares] == [owner.count for owner in owners]:
+            return shares
+    if entry.holds_frozen:
+        raise entry.refusal(
+            "has frozen layers, and the names of its weights do not show whose they are",
+            "Load it in its own Keras, make all layers trainable, and save it again.",
+        )
+    fixed = [sum(not v.trainable for taker in o.takers for v in taker.variables) for o in owners]
+    remaining = iter(group)
+    trained = [
+        [next(remaining) for _ in range(o.count - n)] for o, n in zip(owners, fixed, strict=True)
+    ]
+    return [
+        own + [next(remaining) for _ in range(n)] for own, n in zip(trained, fixed, strict=True)
+    ]
+
+
+def _owner_by_name(path: str, owners: list[_Owner], suffix: str) -> _Owner | None:
+    """Keras 2 has the layer's name as a scope. Keras 1 starts with it, or with a direction's."""
+
+    def has(name: str) -> bool:
+        return bool(re.search(rf"(^|/){re.escape(name)}{suffix}(/|_[a-zA-Z_]+(_\d+)?(:0)?$)", path))
+
+    def names(owner: _Owner) -> set[str]:
+        inner = (taker.entry.name for taker in owner.takers if len(owner.takers) > 1)
+        return owner.names | {f"{way}_{name}" for name in inner for way in ("forward", "backward")}
+
+    found = [owner for owner in owners if any(map(has, names(owner)))]
+    return found[0] if len(found) == 1 else None

@@ -79,6 +79,39 @@ def test_code_is_refused_by_name_and_can_be_stood_in_for(tmp_path):
     assert_predicts(ksl.import_model(path, custom_objects=given), x, [expected])
 
 
+@pytest.mark.parametrize("stand_in", [lambda x: 2 * x, keras.layers.Rescaling(2.0)])
+def test_a_lambda_ends_the_mask(stand_in, tmp_path):
+    layers = [("Masking", INPUT | {"name": "masking"}), ("Lambda", {"name": "twice"})]
+    path = write(tmp_path / "a.h5", [*layers, ("GlobalAveragePooling1D", {"name": "mean"})], {})
+    x = np.pad(normal(2, 2, 3), [(0, 0), (1, 0), (0, 0)])
+    assert_predicts(ksl.import_model(path, custom_objects={"twice": stand_in}), x, [2 * x.mean(1)])
+
+
+def test_a_class_of_keras_as_a_stand_in_gets_the_old_hard_sigmoid(tmp_path):
+    layers = [("Gate", INPUT | {"name": "gate", "activation": "hard_sigmoid"})]
+    stand_in, x = {"Gate": keras.layers.Activation}, normal(2, 2, 3)
+    model = ksl.import_model(write(tmp_path / "a.h5", layers, {}), custom_objects=stand_in)
+    assert_predicts(model, x, [np.clip(0.2 * x + 0.5, 0, 1)])
+
+
+def test_ops_between_layers_take_stand_ins_and_a_branch_for_a_loss_is_left_out(tmp_path):
+    path, (ids, x), _ = unpacked(tmp_path, "2.22.0", "merged_masks")
+    with editing(path) as (_, layers):
+        product = next(layer for layer in layers if layer["class_name"] == "Multiply")
+        (first, second), name = product["inbound_nodes"][0], product["name"]
+        layers.append({"class_name": "AddLoss", "name": "extra", "config": {}})
+        layers[-1]["inbound_nodes"] = [[first]]
+    expected = ksl.import_model(path)
+    assert "no output needs: extra" in str(expected.import_report)
+    with editing(path) as (_, layers):
+        product = next(layer for layer in layers if layer["name"] == name)
+        product |= {"class_name": "TFOpLambda", "inbound_nodes": [[*first[:3], {"y": second[:3]}]]}
+    refused(path, r"arguments \['y'\].*custom_objects")
+    model = ksl.import_model(path, custom_objects={name: lambda pair: pair[0] * pair[1]})
+    whole = [ids + (ids == 0), x + (x == 0)]
+    assert_predicts(model, whole, [expected.predict(whole, verbose=0)])
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -106,7 +139,8 @@ def test_weights_alone_take_their_json(release, tmp_path):
             source.copy(f"model_weights/{name}", target)
         config = json.loads(source.attrs["model_config"]) | {"keras_version": release}
     refused(path, "weights alone.*alone.json")
-    beside.write_text(json.dumps(config), "utf-8-sig")
+    # A model that is built again has other names.
+    beside.write_text(json.dumps(config).replace("lstm_", "lstm_1"), "utf-8-sig")
     assert_predicts(ksl.import_model(path), inputs, outputs)
     elsewhere = beside.rename(tmp_path / "layers.json")
     assert_predicts(ksl.import_model(path, architecture=elsewhere), inputs, outputs)

@@ -58,6 +58,18 @@ def shared_and_nested():
     return Model([a, b], [encoder(a), encoder(b)])
 
 
+def frozen_inside():
+    """The file has the frozen weights last, and all have shapes that others have too."""
+    layers = [L.Bidirectional(L.LSTM(2, return_sequences=True)) for _ in range(2)]
+    layers += [L.TimeDistributed(L.Dense(4)) for _ in range(2)]
+    x = y = L.Input((6, 4))
+    for layer in layers:
+        y = layer(y)
+    layers[0].trainable = layers[2].trainable = False
+    front = Sequential([L.Dense(4, input_shape=(6, 4))])
+    return Sequential([front, Model(x, y)])
+
+
 def keras_1_layers():
     left = Sequential([L.Convolution1D(2, 3, border_mode="same", input_shape=(6, 3))])
     left.add(L.MaxPooling1D(2))
@@ -161,7 +173,7 @@ def written(make):
 
 
 if __name__ == "__main__":
-    models = [stacked, both_ways, shared_and_nested]
+    models = [stacked, both_ways, shared_and_nested, frozen_inside]
     models += [keras_1_layers] if NUMBER < (2,) else [states, ordinary_layers, merged_masks]
     models += [characters, later_layers] * (NUMBER >= (2, 2))
     models += [dropped_masks] if sys.argv[1] != "keras" else []

@@ -168,6 +168,11 @@ class Graph:
             kwargs["mask"] = mask
         outputs = tree.flatten(self._called(entry, layer, flows, **kwargs))
         is_dropped = entry.kind.endswith("Lambda") and not entry.config.get("mask")
+        if is_masked and entry.kind == "Lambda" and not (is_dropped or layer.supports_masking):
+            raise entry.refusal(
+                "has a `mask` function, which its stand-in lacks",
+                "Stand in for it with `keras.layers.Lambda(function, mask=...)`.",
+            )
         keeps_mask = layer.supports_masking and not is_dropped
         made = tree.flatten(layer.compute_mask(x, mask) if keeps_mask else None)
         made = made if len(made) == len(outputs) else made[:1] * len(outputs)

@@ -87,6 +87,22 @@ def test_a_lambda_ends_the_mask(stand_in, tmp_path):
     assert_predicts(ksl.import_model(path, custom_objects={"twice": stand_in}), x, [2 * x.mean(1)])
 
 
+def test_a_lambda_with_a_mask_function_needs_one_again(tmp_path):
+    layers = [("Masking", INPUT | {"name": "masking"}), ("Lambda", {"name": "f", "mask": ["code"]})]
+    path = write(tmp_path / "a.h5", [*layers, ("GlobalAveragePooling1D", {"name": "mean"})], {})
+    refused(path, "has a `mask` function", custom_objects={"f": ops.abs})
+    stand_in = keras.layers.Lambda(ops.abs, mask=lambda _, mask: mask)
+    x, model = normal(2, 2, 3), ksl.import_model(path, custom_objects={"f": stand_in})
+    assert_predicts(model, np.pad(x, [(0, 0), (1, 0), (0, 0)]), [abs(x).mean(1)])
+
+
+def test_normalisation_uses_its_weights(tmp_path):
+    layers = [("Normalization", INPUT | {"name": "norm", "axis": [-1], "mean": None})]
+    x, weights = normal(2, 2, 3), {"norm": [normal(3), np.full(3, 4.0), np.int64(0)]}
+    model = ksl.import_model(write(tmp_path / "a.h5", layers, weights, "2.15.0"))
+    assert_predicts(model, x, [(x - normal(3)) / 2])
+
+
 def test_a_class_of_keras_as_a_stand_in_gets_the_old_hard_sigmoid(tmp_path):
     layers = [("Gate", INPUT | {"name": "gate", "activation": "hard_sigmoid"})]
     stand_in, x = {"Gate": keras.layers.Activation}, normal(2, 2, 3)

@@ -43,6 +43,11 @@ _OF_TRAINING = {
 }
 # Values that say what Keras 3 does without the option.
 _NEUTRAL = {"time_major": False, "causal": False, "groups": 1, "num_constants": 0, "sparse": False}
+# Many users wrote classes of these names before `tf.keras` had them. Its own have this option.
+_LATE_ARRIVALS = {
+    **dict.fromkeys(ATTENTION, "use_scale"),
+    **dict.fromkeys(("LayerNormalization", "Normalization"), "axis"),
+}
 _FLOATS = ("float16", "float32", "float64", "mixed_float16", "mixed_bfloat16")
 
 
@@ -68,7 +73,12 @@ class Upgrade:
     def stand_in(self, entry: Entry) -> Any:
         """What `custom_objects` has for a layer, by its name, its function's or its class's."""
         function = entry.config.get("function") if entry.kind == "Lambda" else None
-        keys = entry.name, function if isinstance(function, str) else None, entry.kind
+        keys: tuple[str | None, ...] = (
+            entry.name,
+            function if isinstance(function, str) else None,
+            entry.kind,
+        )
+        keys += (entry.kind.rpartition(">")[2],)  # without the package that it was registered in
         return next((self.custom_objects[k] for k in keys if k and k in self.custom_objects), None)
 
     def custom_layer(self, entry: Entry) -> keras.Layer:
@@ -92,8 +102,8 @@ class Upgrade:
 
     def layer(self, entry: Entry, prefix: str = "", **changed: Any) -> keras.Layer:
         kind, config = self._in_keras_2(entry)
-        # Many users wrote an `Attention` of their own before Keras had one.
-        if kind not in KNOWN or (kind in ATTENTION and "use_scale" not in config):
+        mark = _LATE_ARRIVALS.get(kind)
+        if kind not in KNOWN or (mark and not (self.writer.is_tf_keras and mark in config)):
             is_code = kind == "Lambda"
             raise entry.refusal("holds code, which is never run" if is_code else "is not known")
         self._check_windows(entry, kind, config)

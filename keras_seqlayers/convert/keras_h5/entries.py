@@ -42,7 +42,7 @@ class Entry:
 
     @classmethod
     def of(cls, spec: dict[str, Any]) -> "Entry":
-        kind, config = spec["class_name"].rpartition(">")[2], spec["config"]
+        kind, config = spec["class_name"], spec["config"]
         name = spec.get("name") or (isinstance(config, dict) and config.get("name")) or kind.lower()
         if (
             kind == "RNN"

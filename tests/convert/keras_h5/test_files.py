@@ -103,6 +103,14 @@ def test_normalisation_uses_its_weights(tmp_path):
     assert_predicts(model, x, [(x - normal(3)) / 2])
 
 
+@pytest.mark.parametrize("kind", ["LayerNormalization", "Attention", "Custom>Activation"])
+def test_a_namesake_of_a_stock_layer_is_not_taken_for_it(kind, tmp_path):
+    path = write(tmp_path / "a.h5", [(kind, INPUT | {"name": "own"})], {}, "2.4.0")
+    refused(path, "is not known")
+    stand_in, x = {kind.removeprefix("Custom>"): ops.abs}, normal(2, 2, 3)
+    assert_predicts(ksl.import_model(path, custom_objects=stand_in), x, [abs(x)])
+
+
 def test_a_class_of_keras_as_a_stand_in_gets_the_old_hard_sigmoid(tmp_path):
     layers = [("Gate", INPUT | {"name": "gate", "activation": "hard_sigmoid"})]
     stand_in, x = {"Gate": keras.layers.Activation}, normal(2, 2, 3)

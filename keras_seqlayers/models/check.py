@@ -13,6 +13,7 @@ from keras_seqlayers.models.model import Model
 from keras_seqlayers.models.paddings import Padding, paddings, sequences_of
 from keras_seqlayers.models.traces import Result, Trace, outputs_of, trace
 from keras_seqlayers.padding.errors import PaddingError, describe
+from keras_seqlayers.padding.plan.stock import is_ours, states_rule
 
 _REMEDY = (
     "`from_keras(model)` protects a Sequential or Functional model, and `MaskZero(model)` any "
@@ -121,13 +122,21 @@ class _Check:
                 trace(self.model, self.x), trace(self.model, x), padding
             )
             size = f"by {change:.2g} times its largest value" if change < np.inf else "altogether"
-            is_ours = isinstance(self.model, Model) and not self.model.is_import
             raise PaddingError(
                 f"Padding changes the result of {describe(culprit)}. With {padding}, the model's "
-                f"output changes {size}. {_REMEDY_FOR_OURS if is_ours else _REMEDY}"
+                f"output changes {size}. {self._remedy(culprit)}"
             )
         if self.scores is not None:
             self._compare_scores(padding, self._scores(x, self._targets(padding, results), outputs))
+
+    def _remedy(self, culprit: Any) -> str:
+        if not isinstance(self.model, Model) or self.model.is_import:
+            return _REMEDY
+        if states_rule(culprit) and not is_ours(culprit):
+            return (
+                "If the model masks that padding, correct the layer's `padding_rule`, or remove it."
+            )
+        return _REMEDY_FOR_OURS
 
     def _first_to_change(self, expected: Trace, padded: Trace, padding: Padding) -> Any:
         """A change that no output shows, as in attention's scores, is passed over."""

@@ -55,3 +55,16 @@ def test_a_subclass_with_another_call_does_not_inherit_the_rule():
 
     with pytest.raises(ksl.PaddingError):
         build(Shifted())[0].predict(draw(3), verbose=0)
+
+
+@pytest.mark.one_backend
+def test_check_padding_finds_a_wrong_rule():
+    class Flip(Widen):
+        padding_rule = Widen.padding_rule
+
+        def call(self, x):
+            return ops.flip(x, 1)
+
+    model = ksl.Sequential([keras.Input((None, 3)), ksl.MaskZero(), Flip()])
+    with pytest.raises(ksl.PaddingError, match="correct the layer's `padding_rule`"):
+        ksl.check_padding(model, draw(3)[0][None])

@@ -20,7 +20,7 @@ class ErrorRate(Ratio):
     """All insertions, deletions and substitutions, over the length of all labels.
 
     That is the character, word or phone error rate, depending on what a label stands for. `y_true`
-    is (batch, labels), padded with the blank or with numbers below zero. A `Model` also takes it as
+    is (batch, labels), padded with the blank or with numbers below zero. It can also be
     a list of rows. `y_pred` is either scores, (batch, time, classes), whose real steps are decoded
     as by `CTCDecode`, or labels that are padded as `y_true` is. It can also be the output of a
     `CRF`, which has no blank. `sample_weight` has one number for each row.

@@ -4,6 +4,7 @@ import weakref
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops, tree
 
 from keras_seqlayers import faults, internals
@@ -39,7 +40,7 @@ class Ratio(SequenceMetric):
 
     @internals.keeping_weights
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        y_pred = as_tensor(y_pred)
+        y_true, y_pred = _padded(y_true), as_tensor(_padded(y_pred))
         *terms, found = self.row_terms(y_true, y_pred, self.mask_on(y_pred))
         check_row_weights(sample_weight, found.shape[0])
         factors = faults.report_labels(found, ops.ones_like(found, self.dtype))
@@ -49,6 +50,13 @@ class Ratio(SequenceMetric):
 
     def result(self) -> Tensor:
         return ops.divide_no_nan(*ops.unstack(ops.convert_to_tensor(self.sums)))
+
+
+def _padded(ids: Any) -> Any:
+    """Rows of ids in a list, as `predict` returns them, are filled up with -1."""
+    if isinstance(ids, list) and all(np.ndim(row) == 1 for row in ids):
+        return keras.utils.pad_sequences(ids, padding="post", value=-1, dtype="float32")
+    return ids
 
 
 _recomputed: dict[int, Tensor | None] = {}

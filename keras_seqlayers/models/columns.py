@@ -219,10 +219,12 @@ def _read_uneven_row(
 
 
 def _wrong_shape(name: str, index: int, shape: Shape, received: str) -> ValueError:
-    advice = "" if None in shape else " For rows of any length, give the `keras.Input` a None."
+    if None in shape:
+        advice = ", where None is any length. A single sequence needs a list around it too"
+    else:
+        advice = ". Pad the rows to that, or build the model on a `keras.Input` that has a None"
     return ValueError(
-        f"Row {index} of {name} must have shape {shape}, where None is any length.{advice} "
-        f"Received: {received}"
+        f"Row {index} of {name} must have shape {shape}{advice}. Received: {received}"
     )
 
 

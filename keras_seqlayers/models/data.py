@@ -264,7 +264,12 @@ def _read_targets(model: Any, name: str, data: Any, count: int) -> Any:
                 zip(part, flat if len(flat) == len(part) else [None] * len(part), strict=True)
             )
             return tuple(read(f"{name}[{index}]", *pair, True) for index, pair in pairs)
-        return None if part is None else read_column(name, part, like=_row_shape(output))
+        if part is None:
+            return None
+        column = read_column(name, part, like=_row_shape(output))
+        if column.time_axes and column.rows[0].dtype.kind == "O" and column.rows[0].size:
+            raise ValueError(f"{name} must hold numbers. Give each name's id in its place.")
+        return column
 
     return read(name, data, outputs, _is_one_column(model, data, count))
 

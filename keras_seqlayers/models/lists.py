@@ -15,6 +15,7 @@ from keras_seqlayers.models.data import Data, Sizes
 from keras_seqlayers.models.step import Padded, SameLength, Step, map_padded, padded_in
 from keras_seqlayers.padding.custom.sandbox import leaving_no_trace
 from keras_seqlayers.padding.errors import PaddingError
+from keras_seqlayers.padding.masks import real_steps
 from keras_seqlayers.padding.plan.stock import inner_padding_value
 
 DEFAULT_BATCH_SIZE = 32  # Keras's
@@ -160,13 +161,25 @@ class Job:
             self._check_lengths(step)  # a wrong one may well be the cause
             if not step.outputs or isinstance(error, PaddingError) or len(self.data.parts) < 2:
                 raise
+            self._check_targets_have_steps(step)
             shapes = {column.name: column.shapes[0, 1:].tolist() for column in self.data.columns}
             raise ValueError(
                 "The loss and the metrics cannot take these targets with the model's outputs, "
-                f"whose last sizes are {[y.shape[-1:] for y in step.outputs[-1]]}. Row 0 has the "
+                f"whose last sizes are {[tuple(y.shape[-1:]) for y in step.outputs[-1]]}. Row 0 has the "
                 f"shapes {shapes}. The cause, on a padded batch: {error}"
             ) from error
         self._check_lengths(step)
+
+    def _check_targets_have_steps(self, step: Step) -> None:
+        (output, *others), target = step.outputs[-1], tree.flatten(self.data.parts[1])[0]
+        real = real_steps.noted(output)
+        if others or target is None or target.time_axes or not (real and real.masks):
+            return
+        if target.rows.shape[1:] in ((), (1,), tuple(output.shape[2:])):
+            raise ValueError(
+                "The model gives an output at each step, but the targets have one label for each "
+                "row. Pass `return_sequences=False` to the last recurrent layer, or pool the steps."
+            )
 
     def _check_lengths(self, step: Step) -> None:
         for demand in dict.fromkeys(step.demands):

@@ -96,11 +96,13 @@ def distributed_data_parallel(rank, *ports):
         optimizer.zero_grad()
         torch.nn.functional.mse_loss(parallel(x, training=True), torch.tensor(y)).backward()
         optimizer.step()
-    torch.distributed.barrier()  # without it, a worker can hang as it shuts the group down
-    torch.distributed.destroy_process_group()
     return model
 
 
 if __name__ == "__main__":
     engine, path, *numbers = sys.argv[1:]
     np.savez(path, *globals()[engine](*map(int, numbers)).get_weights())
+    if engine == "distributed_data_parallel":
+        # On a busy machine, a worker can hang as it shuts its group down.
+        sys.modules["torch"].distributed.barrier()
+        os._exit(0)

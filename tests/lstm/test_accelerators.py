@@ -64,7 +64,7 @@ def make_arrays(rng, steps, batch, pattern, extras):
 
 def results_and_gradients(run, extras, masked=True):
     def results(real, keep, x, h, c, *weights):
-        cell = lstm.Cell(*weights, keep, 0.8) if extras else lstm.Cell(*weights)
+        cell = lstm.Cell(*weights, keep, lstm.Form(clip=0.8)) if extras else lstm.Cell(*weights)
         y, state = run(cell, x, real if masked else None, lstm.State(h, c))
         return [y, *state]
 
@@ -227,6 +227,6 @@ def test_inference_in_several_blocks():
     real, keep, _, (x, h, c, *weights) = tensors(
         make_arrays(np.random.default_rng(0), 40, 300, "holes", True)
     )
-    arguments = lstm.Cell(*weights, keep, 0.8), x, real, lstm.State(h, c)
+    arguments = lstm.Cell(*weights, keep, lstm.Form(clip=0.8)), x, real, lstm.State(h, c)
     with torch.no_grad():
         assert_close(lstm.run(*arguments, lstm.Wanted()), portable.run(*arguments))

@@ -271,3 +271,13 @@ def test_validation_steps_takes_the_first_rows():
     close(history["val_loss"], [mse(alone(X[:2]), Y[:2])])
     with pytest.raises(ValueError, match=r"Row 0 has the shapes .*'y': \[5, 4\]"):
         model.fit(X, draw(4), verbose=0)
+
+
+@pytest.mark.one_backend
+def test_the_first_mistakes_of_a_newcomer_are_named():
+    model = ksl.Sequential([keras.Input((None, 3)), ksl.BlockLSTM(2)])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    with pytest.raises(ValueError, match="Pass `return_sequences=False`"):
+        model.fit(draw(3, (2, 1)), [0, 1], verbose=0)
+    with pytest.raises(ValueError, match="y must hold numbers"):
+        model.fit(draw(3, (2, 1)), [["O", "B"], ["O"]], verbose=0)

@@ -40,6 +40,7 @@ def test_f1_equals_seqeval_with_any_padding(names):
     gold, guess = gold_and_guess(len(names))
     expected = by_seqeval(names, gold, guess)
     close(ksl.metrics.EntityF1(names)(pad(gold, -1), pad(guess, 99)), expected)
+    close(ksl.metrics.EntityF1(names)(gold, guess), expected)
     real = np.random.default_rng(0).permuted(np.arange(8) < LENGTHS[:, None], axis=1)
     y_true, y_pred = np.full(real.shape, 99), np.full((*real.shape, len(names)), np.nan, "float32")
     y_true[real], y_pred[real] = np.concatenate(gold), np.eye(len(names))[np.concatenate(guess)]

@@ -18,6 +18,11 @@ def compare_saved(
 ) -> dict[str, float]:
     """The largest difference in each output. Raises if one is too large."""
     check_tolerance(tolerance)
+    if not isinstance(data, Mapping):
+        raise GraphImportError(
+            "`data` must hold the inputs and the saved outputs by name, as what `np.load` returns "
+            f"for an `.npz` file does. Received: a {type(data).__name__}"
+        )
     inputs, wanted = _arrays(data, report.inputs, "in"), _arrays(data, report.outputs, "out")
     given = inputs if len(inputs) > 1 else inputs[0]
     with leaving_no_trace(model):  # in a stateful model
@@ -39,7 +44,7 @@ def _arrays(data: Any, tensors: Sequence[TensorReport], prefix: str) -> list[np.
     arrays = []
     for index, tensor in enumerate(tensors):
         keys = tensor.name, f"{prefix}{index}"
-        found = (np.asarray(data[k]) for k in keys if isinstance(data, Mapping) and k in data)
+        found = (np.asarray(data[k]) for k in keys if k in data)
         if (array := next(found, None)) is None or not shape_fits(
             array.shape, (None, *tensor.shape[1:])
         ):

@@ -225,7 +225,7 @@ def rule(layers: str = "", ops: str = "") -> Callable[[AnyRule], AnyRule]:
         for table, names in (LAYER_RULES, layers), (OP_RULES, ops):
             for name in names.split():
                 if table.setdefault(name, function) is not function:
-                    raise ValueError(f"{name} has two rules.")
+                    raise ValueError(f"{name} has two rules: {table[name]} and {function}.")
         return function
 
     return register

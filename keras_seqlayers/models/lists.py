@@ -165,8 +165,8 @@ class Job:
             shapes = {column.name: column.shapes[0, 1:].tolist() for column in self.data.columns}
             raise ValueError(
                 "The loss and the metrics cannot take these targets with the model's outputs, "
-                f"whose last sizes are {[tuple(y.shape[-1:]) for y in step.outputs[-1]]}. Row 0 has the "
-                f"shapes {shapes}. The cause, on a padded batch: {error}"
+                f"whose last sizes are {[tuple(y.shape[-1:]) for y in step.outputs[-1]]}. Row 0 "
+                f"has the shapes {shapes}. The cause, on a padded batch: {error}"
             ) from error
         self._check_lengths(step)
 

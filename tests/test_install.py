@@ -1,6 +1,7 @@
 """Installs the package as users do, in new environments. These tests need a package index."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 pytestmark = [pytest.mark.install, pytest.mark.one_backend, pytest.mark.slow]
 
 ROOT = Path(__file__).parents[1]
+README_CODE = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"))
 
 
 @pytest.fixture
@@ -54,11 +56,12 @@ def wheel(repository, tmp_path_factory):
     return path
 
 
-def test_the_command_converts_a_graph(run, wheel, repository, tmp_path):
+def test_the_command_and_the_readme_run(run, wheel, repository, tmp_path):
     shutil.copy(ROOT / "examples" / "adder" / "model.pb", tmp_path)
     for index, source in enumerate([wheel, f"git+{repository.as_uri()}"]):
         run("pip", "install", "--quiet", source)
         run("keras-seqlayers", "convert", "model.pb", f"{index}.keras")
+        run("python", "-c", "\n".join(README_CODE))
         run("pip", "uninstall", "--quiet", "--yes", "keras-seqlayers")
         assert (tmp_path / f"{index}.keras").exists()
 

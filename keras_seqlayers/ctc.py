@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_seqlayers import export
 from keras_seqlayers.faults import Label
-from keras_seqlayers.packing import ids_to_front, real_first, take_steps
+from keras_seqlayers.packing import ids_to_front, real_first, row_counts, take_steps
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.masks import real_steps
 from keras_seqlayers.padding.masks.formats import mask_format, reformat, reformat_shape
@@ -99,7 +99,7 @@ def beam_decode(scores: Tensor, real: Tensor, blank: int, beam_width: int) -> Te
     if 0 in tuple(scores.shape):
         return ops.cast(real, "int32")
     logits = take_steps(scores, real_first(real), 0, 1)
-    lengths = _count(real)
+    lengths = row_counts(real)
     paths, _ = ops.ctc_decode(
         logits, lengths, "beam_search", beam_width, mask_index=blank % scores.shape[-1]
     )
@@ -140,9 +140,9 @@ def row_losses(
     real = ops.pad(ops.cast(real, "int32"), [(0, 0), (0, 1)]) > 0
 
     labels = ids_to_front(labels, ops.logical_and(labels >= 0, ops.not_equal(labels, blank)))
-    is_label, frames = labels >= 0, _count(real)
+    is_label, frames = labels >= 0, row_counts(real)
     # Two equal labels need a blank between them.
-    needed = _count(is_label) + _count(ops.logical_and(is_label, _repeats(labels)))
+    needed = row_counts(is_label) + row_counts(ops.logical_and(is_label, _repeats(labels)))
     fits = frames >= ops.maximum(needed, 1)
 
     # The other rows get an empty label. Their own would have gradients of NaN, even if unused.
@@ -151,7 +151,7 @@ def row_losses(
     losses = ops.ctc_loss(
         ops.where(is_label, labels, blank),
         take_steps(logits, real_first(real), 0, 1),
-        _count(is_label),
+        row_counts(is_label),
         ops.maximum(frames, 1),
         blank,
     )
@@ -163,14 +163,10 @@ def holds_blank(labels: Tensor, blank: int) -> Tensor:
     is_blank = ops.equal(labels, blank)
     is_label = ops.logical_and(ops.greater_equal(labels, 0), ~is_blank)
     so_far = ops.cumsum(ops.cast(is_label, "int32"), axis=1)
-    is_between = ops.logical_and(so_far > 0, so_far < _count(is_label)[:, None])
+    is_between = ops.logical_and(so_far > 0, so_far < row_counts(is_label)[:, None])
     return ops.any(ops.logical_and(is_blank, is_between), axis=1)
 
 
 def _repeats(ids: Tensor) -> Tensor:
     """Whether each id is the same as the one before it."""
     return ops.equal(ids, ops.pad(ids, [(0, 0), (1, 0)], constant_values=-1)[:, :-1])
-
-
-def _count(flags: Tensor) -> Tensor:
-    return ops.sum(ops.cast(flags, "int32"), axis=1)

@@ -32,6 +32,11 @@ def take_steps(tensor: Tensor, indices: Tensor, batch_axis: int, time_axis: int)
     return ops.transpose(taken, [order.index(axis) for axis in range(rank)]) if is_turned else taken
 
 
+def row_counts(flags: Tensor) -> Tensor:
+    """How many of each row's (batch, time) flags are set."""
+    return ops.sum(ops.cast(flags, "int32"), axis=1)
+
+
 def ids_to_front(ids: Tensor, keep: Tensor) -> Tensor:
     """Of (batch, time) ids, those to keep, in order, and then -1."""
     return take_steps(ops.where(keep, ids, -1), real_first(keep), 0, 1)
@@ -52,7 +57,7 @@ class Packing:
 
     def __init__(self, real: Tensor) -> None:
         mask = ops.transpose(ops.squeeze(real, 2))
-        self._batch, self.lengths = ops.shape(mask)[0], ops.sum(ops.cast(mask, "int32"), axis=1)
+        self._batch, self.lengths = ops.shape(mask)[0], row_counts(mask)
         self._targets, self._sources = (
             ops.transpose(packed_positions(mask)),
             ops.transpose(real_first(mask)),

@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_seqlayers import export, faults, internals
 from keras_seqlayers.metrics.sequence_metric import Ratio
-from keras_seqlayers.packing import ids_to_front
+from keras_seqlayers.packing import ids_to_front, row_counts
 from keras_seqlayers.padding import masks
 from keras_seqlayers.saved_format import register
 from keras_seqlayers.tagging import Scheme, checked_tags
@@ -67,8 +67,8 @@ class EntityF1(Ratio):
         is_wrong = ops.any(ops.logical_and(real, ~is_tag), axis=1)
         gold, found = (self._entities(y, ops.logical_and(real, is_tag)) for y in ops.unstack(tags))
         return (
-            2 * _count(_matches(gold, found)),
-            _count(gold.starts) + _count(found.starts),
+            2 * row_counts(_matches(gold, found)),
+            row_counts(gold.starts) + row_counts(found.starts),
             faults.first_kind({faults.Label.NO_TAG: is_wrong}),
         )
 
@@ -102,7 +102,3 @@ def _matches(gold: _Entities, found: _Entities) -> Tensor:
     beginnings = ids_to_front(ops.cast(both_start, "int32"), is_break)
     began_well = ops.take_along_axis(beginnings, runs, axis=1) > 0
     return ops.logical_and(began_well, ops.logical_and(gold.ends, found.ends))
-
-
-def _count(flags: Tensor) -> Tensor:
-    return ops.sum(ops.cast(flags, "int32"), axis=1)

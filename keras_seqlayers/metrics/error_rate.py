@@ -6,7 +6,7 @@ from keras import ops
 
 from keras_seqlayers import ctc, export, faults, internals
 from keras_seqlayers.metrics.sequence_metric import Ratio
-from keras_seqlayers.packing import ids_to_front
+from keras_seqlayers.packing import ids_to_front, row_counts
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.masks import real_steps
 from keras_seqlayers.saved_format import register
@@ -88,7 +88,7 @@ def _labels(ids: Tensor, real: Tensor | None) -> Tensor:
 
 
 def _length(labels: Tensor) -> Tensor:
-    return ops.sum(ops.cast(labels >= 0, "int32"), axis=1)
+    return row_counts(labels >= 0)
 
 
 def _edit_distance(given: Tensor, wanted: Tensor) -> Tensor:

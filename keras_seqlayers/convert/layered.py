@@ -1,6 +1,7 @@
 """What is common to the formats that list layers, and whose frameworks cannot run beside us."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -34,12 +35,28 @@ def reading(what: str) -> Iterator[None]:
         ) from error
 
 
-def layer_name(name: str, taken: set[str]) -> str:
-    """A name that every backend takes, and that is not yet `taken`. It is added to those."""
-    base = "".join(c if c.isascii() and c.isalnum() else "_" for c in name).lstrip("_") or "layer"
-    names = (f"{base}_{count}" if count else base for count in range(len(taken) + 1))
-    taken.add(free := next(each for each in names if each not in taken))
-    return free
+class Records:
+    """The layer names that an import has handed out, and the changes that it has made."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._noted: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+
+    def free_name(self, name: str) -> str:
+        """One that every backend takes. It keeps a name's underscores, for `get_layer`."""
+        base = (
+            "".join(c if c.isascii() and c.isalnum() else "_" for c in name).lstrip("_") or "layer"
+        )
+        names = (f"{base}_{count}" if count else base for count in range(len(self._taken) + 1))
+        self._taken.add(free := next(each for each in names if each not in self._taken))
+        return free
+
+    def record(self, kind: str, description: str, name: str) -> None:
+        self._noted[kind, description][name] = None
+
+    @property
+    def changes(self) -> list[Change]:
+        return [Change(*key, tuple(names)) for key, names in self._noted.items()]
 
 
 def finished_model(

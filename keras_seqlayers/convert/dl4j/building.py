@@ -1,6 +1,5 @@
 """What the functions that make layers share."""
 
-from collections import defaultdict
 from typing import Any, TypeVar
 
 import keras
@@ -10,8 +9,7 @@ from keras_seqlayers.convert.dl4j.archive import Parameters
 from keras_seqlayers.convert.dl4j.configuration import Part
 from keras_seqlayers.convert.dl4j.forms import Value
 from keras_seqlayers.convert.errors import RefusedError
-from keras_seqlayers.convert.layered import layer_name
-from keras_seqlayers.convert.report import Change
+from keras_seqlayers.convert.layered import Records
 
 _Layer = TypeVar("_Layer", bound=keras.Layer)
 
@@ -23,26 +21,21 @@ def unsupported(what: str) -> RefusedError:
     )
 
 
-class Builder:
+class Builder(Records):
     """An import under way, at the node called `name`."""
 
     def __init__(self, parameters: Parameters) -> None:
+        super().__init__()
         self.take = parameters.take
         self.name = ""
         self.values: dict[str, Value] = {}
-        self._taken: set[str] = set()
-        self._noted: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
 
     def named(self, role: str = "") -> str:
         """A free name for a layer that stands for the node, or plays `role` in it."""
-        return layer_name(f"{self.name}_{role}" if role else self.name, self._taken)
+        return self.free_name(f"{self.name}_{role}" if role else self.name)
 
     def note(self, kind: str, description: str) -> None:
-        self._noted[kind, description][self.name] = None
-
-    @property
-    def changes(self) -> list[Change]:
-        return [Change(*key, tuple(names)) for key, names in self._noted.items()]
+        self.record(kind, description, self.name)
 
 
 def loaded(layer: _Layer, part: Part, x: Any, weights: list[np.ndarray]) -> _Layer:

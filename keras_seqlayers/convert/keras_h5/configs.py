@@ -1,9 +1,7 @@
 """Upgrades a layer's config, and has Keras 3 make the layer."""
 
 import inspect
-from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -12,8 +10,7 @@ from keras_seqlayers.activations import legacy_hard_sigmoid
 from keras_seqlayers.convert.keras_h5 import keras1
 from keras_seqlayers.convert.keras_h5.entries import ATTENTION, KNOWN, RECURRENT, WINDOWS, Entry
 from keras_seqlayers.convert.keras_h5.writer import Writer
-from keras_seqlayers.convert.layered import layer_name
-from keras_seqlayers.convert.report import Change
+from keras_seqlayers.convert.layered import Records
 from keras_seqlayers.layers.block_lstm import BlockLSTM
 
 _OLD_MERGES = {
@@ -51,24 +48,12 @@ _LATE_ARRIVALS = {
 _FLOATS = ("float16", "float32", "float64", "mixed_float16", "mixed_bfloat16")
 
 
-@dataclass
-class Upgrade:
+class Upgrade(Records):
     """Makes layers, and notes what they leave out."""
 
-    writer: Writer
-    custom_objects: Mapping[str, Any]
-    _taken: set[str] = field(default_factory=set)
-    _noted: dict[tuple[str, str], list[str]] = field(default_factory=lambda: defaultdict(list))
-
-    @property
-    def changes(self) -> list[Change]:
-        return [Change(*key, tuple(dict.fromkeys(names))) for key, names in self._noted.items()]
-
-    def note(self, kind: str, description: str, name: str) -> None:
-        self._noted[kind, description].append(name)
-
-    def name(self, wanted: str) -> str:
-        return layer_name(wanted, self._taken)
+    def __init__(self, writer: Writer, custom_objects: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.writer, self.custom_objects = writer, custom_objects
 
     def stand_in(self, entry: Entry) -> Any:
         """What `custom_objects` has for a layer, by its name, its function's or its class's."""
@@ -83,12 +68,12 @@ class Upgrade:
 
     def custom_layer(self, entry: Entry) -> keras.Layer:
         given: Any = self.stand_in(entry)
-        self.note("custom", "Takes this layer from `custom_objects`", entry.name)
+        self.record("custom", "Takes this layer from `custom_objects`", entry.name)
         if isinstance(given, keras.Layer):
             return given
         if not inspect.isclass(given):
             arguments = entry.config.get("arguments") if entry.kind == "Lambda" else None
-            return keras.layers.Lambda(given, arguments=arguments, name=self.name(entry.name))
+            return keras.layers.Lambda(given, arguments=arguments, name=self.free_name(entry.name))
         if given.__module__.startswith("keras.") and entry.kind != "Lambda":
             return self._made(entry, given, self._in_keras_2(entry)[1])
         own = {} if entry.kind == "Lambda" else entry.config
@@ -98,7 +83,7 @@ class Upgrade:
             key for key in config if key.endswith("activation") and config[key] == "hard_sigmoid"
         ]
         config |= dict.fromkeys(old, legacy_hard_sigmoid)
-        return given.from_config(config | {"name": self.name(entry.name)})  # type: ignore[attr-defined]
+        return given.from_config(config | {"name": self.free_name(entry.name)})  # type: ignore[attr-defined]
 
     def layer(self, entry: Entry, prefix: str = "", **changed: Any) -> keras.Layer:
         kind, config = self._in_keras_2(entry)
@@ -124,7 +109,9 @@ class Upgrade:
                 options |= {key: found} if found and key in accepted else {}
             elif key in _OF_TRAINING:
                 if value:
-                    self.note("training", f"Leaves out `{key}`, which acts in training", entry.name)
+                    self.record(
+                        "training", f"Leaves out `{key}`, which acts in training", entry.name
+                    )
             elif key in ("activation", "recurrent_activation"):
                 options[key] = self.activation(entry, value)
             elif key == "dtype":
@@ -135,7 +122,7 @@ class Upgrade:
             elif key not in _NEUTRAL or value != _NEUTRAL[key]:
                 raise entry.refusal(f"has {key}={value!r}, which has no counterpart in Keras 3")
         is_trainable = options.pop("trainable", True)  # which not every constructor takes
-        layer = cls(**options | {"name": self.name(prefix + entry.name)})
+        layer = cls(**options | {"name": self.free_name(prefix + entry.name)})
         layer.trainable = is_trainable
         return layer
 
@@ -171,7 +158,7 @@ class Upgrade:
         if kind == "SimpleRNN" or not config.get("use_bias", True):
             return kind, config
         if config.get("dropout") or config.get("recurrent_dropout"):
-            self.note("training", "Drops the same features for all gates in training", entry.name)
+            self.record("training", "Drops the same features for all gates in training", entry.name)
         own = {k: v for k, v in config.items() if k not in ("use_bias", "unit_forget_bias")}
         return "BlockLSTM", own | {"forget_bias": 0}
 
@@ -209,7 +196,7 @@ class Upgrade:
                 return cls(**{k: v for k, v in options.items() if k in accepted})
             except (TypeError, ValueError):
                 pass
-        self.note("training", f"Leaves out the unknown {role} {name!r}", entry.name)
+        self.record("training", f"Leaves out the unknown {role} {name!r}", entry.name)
         return None
 
 

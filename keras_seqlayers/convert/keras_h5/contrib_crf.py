@@ -28,7 +28,7 @@ class ContribCRF:
         self.entry, self.is_masked, config = entry, is_masked, entry.config
         is_soft = config["test_mode"] == "marginal"
         if upgrade.stand_in(entry) is CRF:
-            upgrade.note("custom", "Decodes by the exact algorithm", entry.name)
+            upgrade.record("custom", "Decodes by the exact algorithm", entry.name)
         elif is_soft:
             raise entry.refusal("computes marginals that are not those of a CRF", _OR_OURS)
         elif not is_masked:
@@ -37,9 +37,9 @@ class ContribCRF:
             config["units"],
             upgrade.activation(entry, config["activation"]),
             config["use_bias"],
-            name=upgrade.name(f"{entry.name}_energies"),
+            name=upgrade.free_name(f"{entry.name}_energies"),
         )
-        self.crf = CRF(return_marginals=is_soft, name=upgrade.name(entry.name))
+        self.crf = CRF(return_marginals=is_soft, name=upgrade.free_name(entry.name))
 
     def __call__(self, x: Flow) -> Flow:
         scores = ops.negative(self.dense(x.exact))

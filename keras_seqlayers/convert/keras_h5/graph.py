@@ -82,7 +82,7 @@ class Graph:
             if isinstance(layer, keras.layers.Normalization):
                 layer.finalize_state()
         for name in self.unused:
-            self.upgrade.note("training", "Leaves out what no output needs", name)
+            self.upgrade.record("training", "Leaves out what no output needs", name)
 
     def _once(self, entry: Entry, make: Callable[[Entry], Any]) -> Any:
         if entry not in self._made:
@@ -227,7 +227,7 @@ class Graph:
         is_one_layer = model.operations[1:] == model.layers[1:2]
         layer = model.layers[1] if is_one_layer and len(model.layers) > 1 else model
         return TimeDistributedFF(
-            layer, name=self.upgrade.name(entry.name), trainable=not entry.is_frozen
+            layer, name=self.upgrade.free_name(entry.name), trainable=not entry.is_frozen
         )
 
 

@@ -47,9 +47,9 @@ def import_h5(
             graph.finish(model)
             outputs = zip(output_names(model, len(flows)), map(Flow.as_output, flows), strict=True)
             if architecture:
-                upgrade.note("architecture", "Takes the layers from", Path(architecture).name)
+                upgrade.record("architecture", "Takes the layers from", Path(architecture).name)
             for loss in _losses(json.loads(stated.get("training_config", "{}")).get("loss")):
-                upgrade.note("training", "Is not compiled. The file's loss is", loss)
+                upgrade.record("training", "Is not compiled. The file's loss is", loss)
             return finished_model(str(upgrade.writer), inputs, list(outputs), upgrade.changes)
 
 
@@ -100,7 +100,7 @@ def _input(entry: Entry, model: Entry, upgrade: Upgrade) -> tuple[str, keras.Ker
     name = entry.name if entry.kind == "InputLayer" else f"{entry.name}_input"
     dtype = config.get("input_dtype") or config.get("dtype")
     dtype = dtype if isinstance(dtype, str) else None
-    return name, keras.Input(batch_shape=shape, dtype=dtype, name=upgrade.name(name))
+    return name, keras.Input(batch_shape=shape, dtype=dtype, name=upgrade.free_name(name))
 
 
 def _losses(given: Any) -> list[str]:

@@ -26,7 +26,7 @@ def make_layer(entry: Entry, upgrade: Upgrade, has_masks: bool) -> keras.Layer:
         layer = upgrade.layer(entry)
         if isinstance(layer, BlockLSTM) or not has_masks:
             return layer
-        return MaskZero(layer, None, name=upgrade.name(f"{entry.name}_masked"))
+        return MaskZero(layer, None, name=upgrade.free_name(f"{entry.name}_masked"))
     if others := [part for part in entry.parts if part.kind not in RECURRENT]:
         raise entry.refusal(f"holds a layer that is not known, {others[0].kind}")
     if entry.parts[0].is_frozen != entry.parts[-1].is_frozen:
@@ -36,7 +36,7 @@ def make_layer(entry: Entry, upgrade: Upgrade, has_masks: bool) -> keras.Layer:
     # Each direction repeats its own outputs at masked steps, so that they are merged afterwards.
     repeats = has_masks and forward.return_sequences and not upgrade.writer.zeroes_both_ways
     merge_mode = None if repeats else entry.config["merge_mode"]
-    options = {"name": upgrade.name(entry.name), "trainable": not entry.is_frozen}
+    options = {"name": upgrade.free_name(entry.name), "trainable": not entry.is_frozen}
     return Bidirectional(forward, merge_mode, backward, **options)
 
 

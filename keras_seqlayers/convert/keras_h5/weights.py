@@ -39,7 +39,7 @@ class Taker:
     entry: Entry
     variables: list[keras.Variable]
     count: int
-    convert: Callable[[Arrays], Arrays] = list
+    convert: Callable[[Arrays], Arrays]
 
     @classmethod
     def of(cls, entry: Entry, layer: keras.Layer, writer: Writer) -> "Taker":

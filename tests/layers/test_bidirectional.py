@@ -4,8 +4,9 @@ import pytest
 from keras import layers, ops
 
 from keras_seqlayers import Bidirectional, BlockLSTM, MaskZero
-from tests.layers.helpers import (
+from tests.helpers import (
     MASK,
+    ROWS,
     array,
     assert_padding_is_ignored,
     close,
@@ -22,7 +23,6 @@ from tests.layers.helpers import (
 pytestmark = [no_lost_masks, pytest.mark.filterwarnings("ignore:Layer 'stock'")]
 
 X = normal(3, 3, 2)
-ROWS = MASK.any(axis=1)
 MERGES = {
     "concat": lambda forward, backward: [np.concatenate([forward, backward], -1)],
     "sum": lambda forward, backward: [forward + backward],

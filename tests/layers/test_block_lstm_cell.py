@@ -5,7 +5,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import (
+from tests.helpers import (
     COMPILED,
     MASK,
     array,

@@ -11,17 +11,19 @@ import torchcrf
 from keras import layers, ops
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import (
+from tests.helpers import (
     COMPILED,
+    about_each,
     array,
     close,
     mask_list,
     masked,
     no_lost_masks,
     normal,
+    randomise,
     reloaded,
 )
-from tests.models.helpers import close_rows, draw, draw_ids, pad, randomise
+from tests.rows import draw, draw_ids, pad
 
 pytestmark = no_lost_masks
 
@@ -210,7 +212,7 @@ def test_a_tagger_scores_saves_and_goes_on_training(tmp_path):
     model.compile("adam", ksl.losses.CRF(), metrics=["accuracy", ksl.metrics.EntityF1(NAMES)])
     model.fit(X, TAGS, batch_size=3, verbose=0)
     found, clone = model.predict(X, verbose=0), reloaded(model, tmp_path)
-    close_rows(clone.predict(X, verbose=0), found)
+    about_each(clone.predict(X, verbose=0), found)
     figures = clone.evaluate(X, TAGS, batch_size=2, verbose=0)
     close(figures[0], model.test_on_batch(X, TAGS)[0])
     close(figures[1], np.mean(np.concatenate(found) == np.concatenate(TAGS)))
@@ -230,7 +232,7 @@ def test_a_bad_row_is_named_and_harms_no_weight(options):
     ]:
         with pytest.raises(ValueError, match=f"Row 3 has {message}"):
             model.fit(X, [*TAGS[:3], row, TAGS[4]], verbose=0)
-    close_rows(model.get_weights(), before)
+    about_each(model.get_weights(), before)
     with pytest.raises(ValueError, match=r"Row 3 of y must have the length"):
         model.fit(X, [*TAGS[:3], [0], TAGS[4]], verbose=0)
     with pytest.raises(ValueError, match="Row 1 has a tag that is no class"):

@@ -9,7 +9,7 @@ from keras import layers, ops
 
 import keras_seqlayers as ksl
 from keras_seqlayers.padding.masks import keeping_masks
-from tests.layers.helpers import (
+from tests.helpers import (
     COMPILED,
     FORMATS,
     array,

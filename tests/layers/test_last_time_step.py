@@ -5,9 +5,10 @@ from keras import layers, ops
 
 import keras_seqlayers as ksl
 from keras_seqlayers import LastTimeStep, MaskZero
-from tests.layers.helpers import (
+from tests.helpers import (
     FORMATS,
     MASK,
+    ROWS,
     array,
     close,
     column,
@@ -20,17 +21,13 @@ from tests.layers.helpers import (
     no_lost_masks,
     normal,
     padded,
+    padded_like,
     reloaded,
 )
 
 pytestmark = no_lost_masks
 
 X = normal(3, 3, 2)
-ROWS = MASK.any(axis=1)
-
-
-def with_empty_row(values):
-    return padded(array(values)[:, None], ROWS[:, None], 0)[:, 0]
 
 
 @pytest.mark.parametrize("data_format", FORMATS)
@@ -48,7 +45,7 @@ def test_any_rank_and_dtype(shape, dtype):
     x = np.abs(3 * normal(3, 3, *shape)).astype(dtype)
     outputs = LastTimeStep()(masked(padded(x, MASK, 7), MASK))
     assert dtype_of(outputs) == dtype
-    close(outputs, with_empty_row(x[:, -1]), 0)
+    close(outputs, padded(x[:, -1:], ROWS[:, None], 0)[:, 0], 0)
     assert mask_list(outputs) is None
 
 
@@ -81,7 +78,10 @@ def test_with_mask_zero_in_any_order(make, tmp_path):
         LastTimeStep(layer)(MaskZero(None, np.nan)(x)),
         LastTimeStep()(MaskZero(layer, np.nan)(x)),
     ]
-    model, expected = reloaded(keras.Model(x, outputs), tmp_path), with_empty_row(layer(X)[:, -1])
+    model, expected = (
+        reloaded(keras.Model(x, outputs), tmp_path),
+        padded_like(layer(X)[:, -1], MASK),
+    )
     for output in model.predict_on_batch(padded(X, MASK, np.nan)):
         close(output, expected)
 
@@ -95,7 +95,7 @@ def test_states_pass_through_both_wrappers(nest, lstm):
     states = [normal(4, 2), normal(4, 2, seed=1)]
     last, h, c = model.predict_on_batch([padded(X, MASK, 0), *states])
     expected = layer(X, initial_state=[ops.convert_to_tensor(state[ROWS]) for state in states])
-    close(last, with_empty_row(expected[1]))
+    close(last, padded_like(expected[1], MASK))
     close(h[ROWS], expected[1])
     close(c[ROWS], expected[2])
 
@@ -111,7 +111,7 @@ def test_every_gate_is_reduced_and_lengths_count_as_a_mask():
 def test_cross_entropy_is_finite_on_an_empty_row():
     head = ksl.TimeDistributedFF(layers.Dense(3, "softmax"))
     outputs = model_of(MaskZero(), LastTimeStep(head))(padded(X, MASK, 0))
-    close(outputs, with_empty_row(head(X)[:, -1]))
+    close(outputs, padded_like(head(X)[:, -1], MASK))
     assert np.isfinite(array(keras.losses.categorical_crossentropy(np.eye(4, 3), outputs))).all()
 
 

@@ -5,7 +5,7 @@ from keras import layers, ops
 
 import keras_seqlayers as ksl
 from keras_seqlayers import MaskZero
-from tests.layers.helpers import (
+from tests.helpers import (
     COMPILED,
     FORMATS,
     MASK,
@@ -23,6 +23,7 @@ from tests.layers.helpers import (
     no_lost_masks,
     normal,
     padded,
+    padded_like,
     reloaded,
 )
 
@@ -153,11 +154,7 @@ def test_stock_layers_give_the_unpadded_result(name):
     mask = MASK if name in ANY_PADDING else MASK_WITHOUT_HOLES
     # Stock TimeDistributed needs a known length.
     model = model_of(MaskZero(layer, np.nan), shape=(5 if "Time" in name else None, 2))
-    outputs, expected = model.predict_on_batch(padded(X, mask, np.nan)), array(layer(X))
-    if expected.ndim == 3:
-        close(outputs, padded(expected, mask, 0))
-    else:
-        close(outputs, padded(expected[:, None], mask.any(1, keepdims=True), 0)[:, 0])
+    close(model.predict_on_batch(padded(X, mask, np.nan)), padded_like(layer(X), mask))
 
 
 def test_strided_windows_shorten_the_mask():

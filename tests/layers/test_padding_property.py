@@ -11,7 +11,7 @@ import pytest
 from keras import layers
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import (
+from tests.helpers import (
     COMPILED,
     EAGER,
     FORMATS,
@@ -19,16 +19,13 @@ from tests.layers.helpers import (
     input_for,
     no_lost_masks,
     normal,
+    pick,
 )
 
 pytestmark = no_lost_masks
 
 FILLS = [0.0, -1.0, np.nan]
 ROWS, REAL_STEPS, STEPS = 3, 3, 6
-
-
-def pick(rng, *choices):
-    return choices[rng.integers(len(choices))]
 
 
 def random_mask(rng):

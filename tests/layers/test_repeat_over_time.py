@@ -4,8 +4,17 @@ import pytest
 from keras import layers
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import MASK, close, mask_list, masked, no_lost_masks, normal, reloaded
-from tests.models.helpers import build, close_rows, draw, draw_ids, mse, pad, scores
+from tests.helpers import (
+    MASK,
+    about_each,
+    close,
+    mask_list,
+    masked,
+    no_lost_masks,
+    normal,
+    reloaded,
+)
+from tests.rows import build, draw, draw_ids, mse, pad, scores
 
 pytestmark = no_lost_masks
 
@@ -45,4 +54,4 @@ def test_static_features_beside_nested_ids():
 
     model, alone = build(body, keras.Input((2,)), keras.Input((None, None), dtype="int32"))
     data = normal(2, 2), [np.array(draw_ids(5, (3, 3))), np.array(draw_ids(5, (2, 2, 2, 2)))]
-    close_rows(model.predict(data, verbose=0), alone(*data))
+    about_each(model.predict(data, verbose=0), alone(*data))

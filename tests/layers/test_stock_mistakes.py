@@ -7,7 +7,7 @@ from keras import layers, ops
 
 import keras_seqlayers as ksl
 from keras_seqlayers import TimeDistributedFF as TD
-from tests.layers.helpers import (
+from tests.helpers import (
     array,
     assert_padding_is_ignored,
     close,

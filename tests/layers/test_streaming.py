@@ -6,16 +6,7 @@ import pytest
 from keras import layers
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import (
-    MASK,
-    array,
-    close,
-    model_of,
-    no_lost_masks,
-    normal,
-    padded,
-    reloaded,
-)
+from tests.helpers import MASK, array, close, model_of, no_lost_masks, normal, padded, reloaded
 
 pytestmark = no_lost_masks
 

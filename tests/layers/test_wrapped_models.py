@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import close, mask_list, model_of, normal, padded
+from tests.helpers import close, mask_list, model_of, normal, padded
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
 

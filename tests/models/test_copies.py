@@ -6,8 +6,8 @@ import pytest
 from keras import layers
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import reloaded
-from tests.models.helpers import close, close_rows, draw, draw_ids, pad, randomise, scores
+from tests.helpers import about, about_each, randomise, reloaded
+from tests.rows import draw, draw_ids, pad, scores
 
 X = draw(3)
 
@@ -49,8 +49,8 @@ def test_a_clone_and_a_saved_file_are_exact_and_still_compiled(name, tmp_path):
     for copy in clone, reloaded(model, tmp_path):
         assert isinstance(copy, ksl.Model)
         assert type(copy) is type(model)
-        close(copy.predict_on_batch(pad(X, left=True)), want)
-        close(scores(copy, X, y), [np.mean((want - y) ** 2), np.abs(want - y).mean()])
+        about(copy.predict_on_batch(pad(X, left=True)), want)
+        about(scores(copy, X, y), [np.mean((want - y) ** 2), np.abs(want - y).mean()])
 
 
 @pytest.mark.one_backend
@@ -79,9 +79,9 @@ def test_sequential_has_kerass_interface(tmp_path, capsys):
         2,
     )
     plain = keras.Sequential(model.layers)
-    close_rows(got, [plain.predict_on_batch(row[None])[0] for row in ids])
+    about_each(got, [plain.predict_on_batch(row[None])[0] for row in ids])
     model.add(layers.GlobalMaxPooling1D(name="pool"))
-    close(model.predict(ids, verbose=0), [row.max(0) for row in got])
+    about(model.predict(ids, verbose=0), [row.max(0) for row in got])
     model.summary()
     assert "pool" in capsys.readouterr().out
     model.save_weights(path := tmp_path / "own.weights.h5")
@@ -103,4 +103,4 @@ def test_an_export_is_exact(tmp_path):
     model = randomise(ksl.Sequential([*stack()[:-1], ksl.BlockLSTM(2, return_sequences=False)]))
     model.export(tmp_path / "model", verbose=False)
     exported = tf.saved_model.load(tmp_path / "model")
-    close(exported.serve(pad(X, left=True)), model.predict(X, verbose=0))
+    about(exported.serve(pad(X, left=True)), model.predict(X, verbose=0))

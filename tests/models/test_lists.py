@@ -8,7 +8,8 @@ from keras import layers, ops
 import keras_seqlayers as ksl
 from keras_seqlayers.models.data import read_data
 from keras_seqlayers.models.lists import Job
-from tests.models.helpers import LENGTHS, build, close, close_rows, draw, draw_ids, mse, pad, scores
+from tests.helpers import about, about_each
+from tests.rows import LENGTHS, build, draw, draw_ids, mse, pad, scores
 
 X, Y = draw(3), draw(2)
 MANY = np.random.default_rng(0).integers(1, 40, 50)
@@ -44,8 +45,8 @@ FORMS = {
 def test_rows_in_any_form_come_back_in_order_and_zeros_are_data(form):
     model, alone = build(windows, keras.Input((None, 3), name="x"))
     x = [np.where(np.arange(len(row))[:, None] == 1, 0, row) for row in X]
-    close_rows(predict(model, FORMS[form](x), batch_size=2), alone(x))
-    close_rows(model.predict_on_batch(FORMS[form](x[:1])), alone(x[:1]))
+    about_each(predict(model, FORMS[form](x), batch_size=2), alone(x))
+    about_each(model.predict_on_batch(FORMS[form](x[:1])), alone(x[:1]))
 
 
 BODIES = {
@@ -63,11 +64,11 @@ def test_targets_have_the_steps_of_the_output(name):
     model, alone = build(BODIES[name])
     x = [row * (np.arange(len(row)) != 1)[:, None] for row in X] if name == "masked_within" else X
     want = alone(x)
-    close_rows(predict(model, x, batch_size=3), want)
+    about_each(predict(model, x, batch_size=3), want)
     y = draw(want[0].shape[1], map(len, want))
     model.compile("sgd", "mse")
     real = np.concatenate(want).any(axis=1)
-    close(scores(model, x, y), mse([np.concatenate(want)[real]], [np.concatenate(y)[real]]))
+    about(scores(model, x, y), mse([np.concatenate(want)[real]], [np.concatenate(y)[real]]))
     with pytest.raises(ValueError, match=rf"Row 2 of y .* which is {len(y[2])}\."):
         model.fit(x, [*y[:2], y[2][1:], *y[3:]], verbose=0)
 
@@ -82,7 +83,7 @@ def test_several_inputs_and_outputs_with_a_table():
     got, want = predict(model, x, batch_size=3), alone(*x)
     assert [type(got[name]) for name in ("steps", "scores", "rows")] == [list, list, np.ndarray]
     for name in got:
-        close_rows(got[name], [row[name] for row in want])
+        about_each(got[name], [row[name] for row in want])
 
 
 def test_characters_in_words():
@@ -92,8 +93,8 @@ def test_characters_in_words():
     sentences = [[[1, 0], [5, 2, 3, 0]], [[4]], [[2], [0, 0, 1], [3, 3]]]
     table, (got_characters, got_words) = embed.get_weights()[0], predict(model, sentences)
     for sentence, each, words in zip(sentences, got_characters, got_words, strict=True):
-        close_rows(each, [table[word] for word in sentence])
-        close(words, [table[word].max(0) for word in sentence])
+        about_each(each, [table[word] for word in sentence])
+        about(words, [table[word].max(0) for word in sentence])
 
 
 @pytest.mark.one_backend
@@ -101,7 +102,7 @@ def test_an_empty_row_and_an_output_without_time():
     model, alone = build(lambda x: [h := windows(x), layers.GlobalAveragePooling1D()(h)])
     steps, rows = predict(model, [[], X[0].tolist()])
     assert steps[0].shape == (0, 2)
-    close(rows, [[0, 0], alone(X[:1])[0][1]])
+    about(rows, [[0, 0], alone(X[:1])[0][1]])
 
 
 BAD = {
@@ -126,7 +127,7 @@ def test_bad_data_is_named_before_any_weight_changes(message):
         model.fit(*BAD[message], batch_size=1, verbose=0)
     with pytest.raises(ValueError, match="the validation"):
         model.fit(X, Y, validation_data=BAD[message], verbose=0)
-    close_rows(model.get_weights(), before)
+    about_each(model.get_weights(), before)
 
 
 @pytest.mark.one_backend
@@ -157,8 +158,8 @@ def test_validation_split_holds_out_the_last_rows():
         steps_per_execution=1 + (keras.backend.backend() != "torch"),
     )
     history = model.fit(X, Y, batch_size=1, epochs=2, validation_split=0.4, verbose=0).history
-    close(history["loss"], [mse(alone(X[:3]), Y[:3])] * 2)
-    close(history["val_loss"], [mse(alone(X[3:]), Y[3:])] * 2)
+    about(history["loss"], [mse(alone(X[:3]), Y[:3])] * 2)
+    about(history["val_loss"], [mse(alone(X[3:]), Y[3:])] * 2)
 
 
 @pytest.mark.parametrize("shuffle", [True, False])
@@ -220,7 +221,7 @@ def test_rows_that_affect_each_other_are_not_sorted(name):
     assert np.mean([np.ptp(rows) for rows, _ in epoch]) > 30
     if name == "op":
         x = draw(1, MANY)
-        close_rows(
+        about_each(
             predict(model, x, batch_size=25),
             [*model.predict_on_batch(x[:25]), *model.predict_on_batch(x[25:])],
         )
@@ -230,7 +231,7 @@ def test_a_stateful_model_gets_its_rows_in_order():
     model = ksl.Sequential([keras.Input((None, 3), batch_size=1), ksl.BlockLSTM(2, stateful=True)])
     whole = model.predict_on_batch(np.concatenate(X)[None])[0]
     model.layers[0].reset_state()
-    close(np.concatenate(predict(model, X, batch_size=1)), whole)
+    about(np.concatenate(predict(model, X, batch_size=1)), whole)
 
 
 class Positions(keras.Layer):
@@ -248,10 +249,10 @@ class Positions(keras.Layer):
 def test_batches_are_padded_only_to_lengths_that_the_layers_take():
     model, alone = build(Positions())
     x = draw(3, (70, 3, 65))
-    close_rows(predict(model, x), alone(x))
+    about_each(predict(model, x), alone(x))
     model, alone = build(layers.Reshape((-1, 9)))
     x = draw(3, (3, 9, 15, 30, 6))
-    close_rows(predict(model, x, batch_size=2), alone(x))
+    about_each(predict(model, x, batch_size=2), alone(x))
 
 
 @pytest.mark.one_backend
@@ -259,7 +260,7 @@ def test_predict_runs_callbacks_and_takes_the_rows_that_steps_asks_for():
     (model, alone), seen = build(windows), []
     callback = keras.callbacks.Callback()
     callback.on_predict_batch_end = lambda index, logs: seen.append(len(logs["outputs"]))
-    close_rows(predict(model, X, batch_size=2, steps=2, callbacks=[callback]), alone(X[:4]))
+    about_each(predict(model, X, batch_size=2, steps=2, callbacks=[callback]), alone(X[:4]))
     assert seen == [2, 2]
 
 
@@ -268,7 +269,7 @@ def test_validation_steps_takes_the_first_rows():
     model, alone = build(windows)
     model.compile(keras.optimizers.SGD(0.0), "mse")
     history = model.fit(X, Y, 2, verbose=0, validation_data=(X, Y), validation_steps=1).history
-    close(history["val_loss"], [mse(alone(X[:2]), Y[:2])])
+    about(history["val_loss"], [mse(alone(X[:2]), Y[:2])])
     with pytest.raises(ValueError, match=r"Row 0 has the shapes .*'y': \[5, 4\]"):
         model.fit(X, draw(4), verbose=0)
 

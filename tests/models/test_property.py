@@ -6,7 +6,8 @@ import pytest
 from keras import layers, losses, metrics, ops
 
 import keras_seqlayers as ksl
-from tests.models.helpers import build, close, close_rows, draw, scores
+from tests.helpers import about, about_each, array, padded, pick
+from tests.rows import build, draw, scores
 
 STAGES = [
     lambda h: h + layers.Dense(3, "tanh")(h),
@@ -35,22 +36,12 @@ HEADS = [
 ]
 
 
-def pick(rng, options):
-    return options[rng.integers(len(options))]
-
-
 def scattered(rng, rows, total):
-    """The rows among NaN steps at random places, and then a row of nothing else."""
-    batch = np.full((len(rows) + 1, total, 3), np.nan, "float32")
-    for place, row in zip(batch, rows, strict=False):
-        place[np.sort(rng.permutation(total)[: len(row)])] = row
-    return batch
-
-
-def at_real_steps(rows, mask):
-    batch = np.full((*mask.shape, *rows[0].shape[1:]), -100.0)
-    batch[mask] = np.concatenate(rows)
-    return batch
+    """A mask with the rows' steps at random places, and then an empty row."""
+    mask = np.zeros((len(rows) + 1, total), bool)
+    for real, row in zip(mask, rows, strict=False):
+        real[rng.permutation(total)[: len(row)]] = True
+    return mask
 
 
 @pytest.mark.parametrize(
@@ -58,12 +49,12 @@ def at_real_steps(rows, mask):
 )
 def test_every_figure_is_that_of_the_rows_alone(seed):
     rng = np.random.default_rng(seed)
-    activation, loss, kinds, targets_of = pick(rng, HEADS)
+    activation, loss, kinds, targets_of = pick(rng, *HEADS)
 
     def body(h):
         for _ in range(rng.integers(1, 4)):
-            h = pick(rng, STAGES)(h)
-        return layers.Dense(3, activation)(pick(rng, ENDS)()(h))
+            h = pick(rng, *STAGES)(h)
+        return layers.Dense(3, activation)(pick(rng, *ENDS)()(h))
 
     model, alone = build(body)
     x = draw(3, rng.choice([1, 2, 5], 6) if seed < 2 else rng.integers(1, 9, 6), seed)
@@ -85,9 +76,9 @@ def test_every_figure_is_that_of_the_rows_alone(seed):
         model.compile(keras.optimizers.SGD(0.0), loss(), **options)
         return model
 
-    close_rows(model.predict(x, batch_size=3, verbose=0), outputs)
+    about_each(model.predict(x, batch_size=3, verbose=0), outputs)
     history = compiled(model).fit(x, y, 3, verbose=0, sample_weight=list(weights)).history
-    close(
+    about(
         [history[name][0] for name in ("loss", *(m.name for m in model.metrics[1].metrics))],
         want,
         1e-3,
@@ -96,10 +87,10 @@ def test_every_figure_is_that_of_the_rows_alone(seed):
     masked = compiled(
         ksl.Sequential([keras.Input((None, 3)), ksl.MaskZero(mask_value=np.nan), model])
     )
-    x = scattered(rng, x, 11)
+    x = padded(np.concatenate(x)[None], scattered(rng, x, 11), np.nan)
     if has_time:
-        y = at_real_steps(y, ops.convert_to_numpy(ksl.mask_of(masked(x))))
+        y = padded(np.concatenate(y)[None], array(ksl.mask_of(masked(x))), -100)
     else:
         y = np.stack([*y, np.full_like(y[0], -100)])
     size = int(rng.choice([1, 7] if seed < 2 else range(1, 8)))
-    close(scores(masked, x, y, batch_size=size, sample_weight=np.r_[weights, np.nan]), want, 1e-3)
+    about(scores(masked, x, y, batch_size=size, sample_weight=np.r_[weights, np.nan]), want, 1e-3)

@@ -6,7 +6,8 @@ import pytest
 from keras import layers, losses, metrics, ops
 
 import keras_seqlayers as ksl
-from tests.models.helpers import LENGTHS, build, close, draw, draw_ids, mse, pad, scores
+from tests.helpers import about
+from tests.rows import LENGTHS, build, draw, draw_ids, mse, pad, scores
 
 X, Y, TAGS = draw(3), draw(2), draw_ids(3)
 ONE_HOT = [np.eye(3, dtype="float32")[row] for row in TAGS]
@@ -30,12 +31,12 @@ def test_no_figure_depends_on_the_batches_the_padding_or_what_lies_under_it():
     model.compile(STILL(0.0), "mse", metrics=["mse", metrics.RootMeanSquaredError()])
     want = mse(alone(X), Y) ** np.array([1, 1, 0.5])
     x, y = pad([*X, X[0][:0]], left=True), pad([*Y, Y[0][:0]], np.nan, left=True)
-    close(scores(model, x, y, batch_size=2), want)
-    close(scores(model, X, Y, batch_size=2), want)
+    about(scores(model, x, y, batch_size=2), want)
+    about(scores(model, X, Y, batch_size=2), want)
     history = model.fit(X, Y, batch_size=2, verbose=0, validation_data=(x, y)).history
-    close(history["val_loss"], want[:1])
-    close([history[name][0] for name in ("loss", "mse", "root_mean_squared_error")], want)
-    close(
+    about(history["val_loss"], want[:1])
+    about([history[name][0] for name in ("loss", "mse", "root_mean_squared_error")], want)
+    about(
         model.train_on_batch(x, y, pad([np.ones(n) for n in (*LENGTHS, 0)], np.nan, left=True)),
         want,
     )
@@ -55,7 +56,7 @@ def test_a_stock_loss_is_the_mean_over_all_real_steps(loss):
     model, alone = tagger(3, "softmax")
     model.compile("sgd", loss)
     want = loss(np.concatenate(ONE_HOT), np.concatenate(alone(X)))
-    close(scores(model, pad(X), pad(ONE_HOT, np.nan), batch_size=2), ops.convert_to_numpy(want))
+    about(scores(model, pad(X), pad(ONE_HOT, np.nan), batch_size=2), ops.convert_to_numpy(want))
 
 
 def one_hot_metrics():
@@ -77,7 +78,7 @@ def test_stock_metrics_need_no_wrapper(masked):
     model.compile(STILL(0.0), "categorical_crossentropy", metrics=one_hot_metrics())
     want = [float(m(np.concatenate(y), np.concatenate(alone(x)))) for m in one_hot_metrics()]
     data = (pad(x), pad(y, np.nan)) if masked else (np.stack(x), np.stack(y))
-    close(model.train_on_batch(*data)[1:], want)
+    about(model.train_on_batch(*data)[1:], want)
 
 
 def test_ignored_classes_and_tags_at_padding_do_not_count():
@@ -86,14 +87,14 @@ def test_ignored_classes_and_tags_at_padding_do_not_count():
     model.compile("sgd", losses.SparseCategoricalCrossentropy(ignore_class=0), metrics=["acc", iou])
     tags, found = np.concatenate(TAGS), np.concatenate(alone(X))
     got = scores(model, pad(X), pad(TAGS, -100), batch_size=3)
-    close(
+    about(
         got[:2],
         [
             -np.log(found[np.arange(len(tags)), tags])[tags > 0].mean(),
             np.mean(found.argmax(1) == tags),
         ],
     )
-    close(got[2], float(metrics.MeanIoU(3)(tags, found.argmax(1))))
+    about(got[2], float(metrics.MeanIoU(3)(tags, found.argmax(1))))
 
 
 @pytest.mark.one_backend
@@ -106,7 +107,7 @@ def test_a_weight_for_each_row_is_not_taken_for_one_for_each_step(masked, shape)
     model.compile("sgd", "mse", weighted_metrics=["mse"])
     sums = [((a - b) ** 2).mean(1).sum() for a, b in zip(alone(x), y, strict=True)]
     got = scores(model, pad(x, total=3), pad(y, total=3), sample_weight=weights.reshape(shape))
-    close(got, weights @ sums / np.array([sum(lengths), weights @ lengths]))
+    about(got, weights @ sums / np.array([sum(lengths), weights @ lengths]))
 
 
 @pytest.mark.one_backend
@@ -118,7 +119,7 @@ def test_other_reductions(reduction):
     total = ((np.concatenate(alone(X)) - np.concatenate(Y)) ** 2).mean(1) @ flat
     size = None if reduction == "sum" else 2
     got = scores(model, X, Y, sample_weight=weights, batch_size=size)
-    close(got, total if reduction == "sum" else total / flat.sum())
+    about(got, total if reduction == "sum" else total / flat.sum())
 
 
 @pytest.mark.parametrize("one_hot", [False, True])
@@ -130,10 +131,10 @@ def test_class_weight_weighs_each_step(one_hot):
     want = np.mean(each * np.float32([0.2, 1, 5])[tags])
     options = {"class_weight": {0: 0.2, 2: 5}, "validation_data": (X, y), "verbose": 0}
     history = model.fit(X, y, **options).history
-    close([*history["loss"], *history["val_loss"]], [want, each.mean()])
+    about([*history["loss"], *history["val_loss"]], [want, each.mean()])
     if not one_hot:
-        close(model.train_on_batch(pad(X), pad(y, -100), class_weight={0: 0.2, 2: 5}), want)
-        close(model.train_on_batch(pad(X), pad(y, -100)), each.mean())
+        about(model.train_on_batch(pad(X), pad(y, -100), class_weight={0: 0.2, 2: 5}), want)
+        about(model.train_on_batch(pad(X), pad(y, -100)), each.mean())
 
 
 def test_empty_rows_change_neither_the_figures_nor_the_update():
@@ -150,7 +151,7 @@ def test_empty_rows_change_neither_the_figures_nor_the_update():
         figures = model.train_on_batch(x, np.pad(y, [(0, extra), (0, 0)], constant_values=np.nan))
         results.append([figures, *model.get_weights()])
     for pair in zip(*results, strict=True):
-        close(*pair)
+        about(*pair)
 
 
 def test_several_outputs_each_count_their_own_steps_or_rows():
@@ -164,7 +165,7 @@ def test_several_outputs_each_count_their_own_steps_or_rows():
     parts = mse(steps, Y), mse(rows, labels)
     penalty = 0.01 * np.sum(model.get_layer("steps").get_weights()[0] ** 2)
     got = scores(model, X, {"steps": Y, "rows": labels}, batch_size=2, return_dict=True)
-    close(
+    about(
         [got[name] for name in ("steps_loss", "rows_loss", "loss")],
         [*parts, np.dot(parts, [2, 3]) + penalty],
     )
@@ -175,10 +176,10 @@ def test_scores_with_no_axis_of_features():
     model, alone = build(lambda x: ops.squeeze(layers.Dense(1)(layers.Masking()(x)), -1))
     y = [row[:, 0] for row in Y]
     model.compile("sgd", "mse", metrics=["mse"])
-    close(scores(model, X, y, batch_size=2), [mse(alone(X), y)] * 2)
+    about(scores(model, X, y, batch_size=2), [mse(alone(X), y)] * 2)
     model.compile("sgd", "mse", metrics=["accuracy"])
     flags = [row > 0 for row in y]
-    close(
+    about(
         scores(model, X, flags)[1],
         np.mean((np.concatenate(alone(X)) > 0.5) == np.concatenate(flags)),
     )
@@ -189,7 +190,7 @@ def test_scores_with_no_axis_of_features():
     )
     pairs = list(zip(alone(X), places, strict=True))
     want = [(np.log(np.exp(row).sum()) - row[at], row.argmax() == at) for row, at in pairs]
-    close(scores(model, pad(X), places, batch_size=2), np.mean(want, axis=0))
+    about(scores(model, pad(X), places, batch_size=2), np.mean(want, axis=0))
 
 
 @pytest.mark.one_backend
@@ -198,14 +199,14 @@ def test_channels_first_outputs():
     model, alone = build(convolution, keras.Input((3, None)))
     x, y = [row.T for row in X], [row.T for row in Y]
     model.compile("sgd", "mse", metrics=["mse"])
-    close(scores(model, x, y, batch_size=2), [mse([row.T for row in alone(x)], Y)] * 2)
+    about(scores(model, x, y, batch_size=2), [mse([row.T for row in alone(x)], Y)] * 2)
 
 
 def test_kerass_ctc_counts_real_frames_only():
     (model, alone), labels = tagger(4), [[1, 2], [3], [2, 2, 1], [1], [3, 1]]
     each = [losses.CTC()(np.array([y]), row[None]) for y, row in zip(labels, alone(X), strict=True)]
     model.compile("sgd", losses.CTC())
-    close(scores(model, X, labels, batch_size=3), np.mean(list(map(float, each))))
+    about(scores(model, X, labels, batch_size=3), np.mean(list(map(float, each))))
 
 
 def own_mean(y_true, y_pred):
@@ -229,7 +230,7 @@ def test_a_loss_of_ones_own_that_takes_the_mean_itself():
     model, alone = tagger()
     model.compile("sgd", own_mean)
     want = mse(alone(X), Y)
-    close(model.train_on_batch(X, Y), want)
+    about(model.train_on_batch(X, Y), want)
 
 
 @pytest.mark.one_backend
@@ -242,7 +243,7 @@ def test_a_loss_with_a_value_for_each_row(loss, reference):
     model.compile("sgd", loss)
     y = [np.abs(row) for row in Y]
     want = [float(ops.mean(reference(a[None], b[None]))) for a, b in zip(y, alone(X), strict=True)]
-    close(scores(model, pad(X), pad(y, np.nan), batch_size=2), np.mean(want))
+    about(scores(model, pad(X), pad(y, np.nan), batch_size=2), np.mean(want))
 
 
 class Unweighted(metrics.Mean):
@@ -265,7 +266,7 @@ def test_a_saturated_softmax_has_the_loss_that_it_has_alone():
     plain = keras.Model(model.input, model.output)
     for each in model, plain:
         each.compile("sgd", "sparse_categorical_crossentropy")
-    close(
+    about(
         model.test_on_batch(pad(X[:1]), pad(TAGS[:1])),
         plain.test_on_batch(X[0][None], TAGS[0][None]),
     )

@@ -10,7 +10,8 @@ from keras_seqlayers.models import batching
 from keras_seqlayers.models.data import read_data
 from keras_seqlayers.models.lists import Job
 from keras_seqlayers.models.trimming import trimming_job
-from tests.models.helpers import close, close_rows, draw, draw_ids, pad, randomise, scores
+from tests.helpers import about, about_each, randomise
+from tests.rows import draw, draw_ids, pad, scores
 
 LENGTHS = np.random.default_rng(0).integers(1, 14, 14)
 X = draw(3, LENGTHS)
@@ -31,8 +32,8 @@ def test_many_batches_train_and_predict_as_one_at_a_time():
         model.fit(X, tags, batch_size=4, shuffle=False, verbose=0)
         results.append(model.predict(X, batch_size=4, verbose=0))
     ksl.use_accelerators(True)
-    close_rows(*results)
-    close_rows(results[0], model.predict_on_batch(X))
+    about_each(*results)
+    about_each(results[0], model.predict_on_batch(X))
 
 
 @pytest.mark.parametrize("left", [True, pytest.param(False, marks=pytest.mark.one_backend)])
@@ -44,7 +45,7 @@ def test_a_padded_array_is_trimmed_and_sorted_with_the_same_results(left):
     assert trimming_job(model, 4, x).batch(np.arange(4))[0].values.shape[1] <= 16
     np.testing.assert_allclose(model.predict(x, 4, verbose=0), model.predict_on_batch(x), rtol=1e-4)
     weights = np.random.default_rng(0).random(y.shape)
-    close(
+    about(
         scores(model, x, y, batch_size=4, sample_weight=weights), model.test_on_batch(x, y, weights)
     )
 
@@ -62,8 +63,8 @@ def test_fit_on_a_trimmed_array_is_that_on_its_whole_batches(left):
     model.set_weights(start)
     for rows in np.arange(12).reshape(3, 4):
         model.train_on_batch(x[rows], y[rows], class_weight=weights)
-    close_rows(trimmed, model.get_weights())
-    close(history["val_loss"][0], model.test_on_batch(x[12:], y[12:]))
+    about_each(trimmed, model.get_weights())
+    about(history["val_loss"][0], model.test_on_batch(x[12:], y[12:]))
 
 
 @pytest.mark.one_backend

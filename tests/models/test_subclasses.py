@@ -6,7 +6,8 @@ import pytest
 from keras import layers, ops
 
 import keras_seqlayers as ksl
-from tests.models.helpers import build, close, close_rows, draw, mse, pad, randomise, scores
+from tests.helpers import about, about_each, randomise
+from tests.rows import build, draw, each_alone, mse, pad, scores
 
 X, Y = draw(3), draw(2)
 
@@ -21,11 +22,6 @@ class Residual(ksl.Model):
         return self.head(self.windows(x + 1))
 
 
-def each_alone(model, *columns):
-    rows = ([row[None] for row in each] for each in zip(*columns, strict=True))
-    return [ops.convert_to_numpy(model(row if len(row) > 1 else row[0]))[0] for row in rows]
-
-
 def test_a_call_of_its_own_is_protected():
     model = Residual()
     model.compile("sgd", "mse")
@@ -34,8 +30,8 @@ def test_a_call_of_its_own_is_protected():
     kernel, bias = model.windows.get_weights()
     hidden = [(row[:-1] + 1) @ kernel[0] + (row[1:] + 1) @ kernel[1] + bias for row in X]
     want = [row @ model.head.get_weights()[0] + model.head.get_weights()[1] for row in hidden]
-    close_rows(model.predict(X, batch_size=3, verbose=0), want)
-    close(scores(model, pad(X), pad(y, np.nan, total=7)), mse(want, y))
+    about_each(model.predict(X, batch_size=3, verbose=0), want)
+    about(scores(model, pad(X), pad(y, np.nan, total=7)), mse(want, y))
 
 
 class Pooling(ksl.Model):
@@ -55,7 +51,7 @@ def test_mask_of_is_the_remedy_for_a_call_that_mixes_steps():
     with pytest.raises(ksl.PaddingError, match="mask_of"):
         Pooling(False).predict(X, verbose=0)
     model = Pooling(True)
-    close(model.predict(X, verbose=0), each_alone(model, X))
+    about(model.predict(X, verbose=0), each_alone(model, X))
 
 
 class OwnLoss(ksl.Model):
@@ -76,7 +72,7 @@ def test_a_loss_of_its_own(cls):
     model.compile(keras.optimizers.SGD(0.0), "mse", metrics=["mse"])
     outputs = alone(X)
     want = mse([2 * row + 1 for row in outputs] if cls is Doubled else outputs, Y)
-    close(model.train_on_batch(X, Y), [want, mse(outputs, Y)])
+    about(model.train_on_batch(X, Y), [want, mse(outputs, Y)])
     assert not isinstance(Residual(), type(ksl.Model(model.input, model.output)))
 
 
@@ -131,7 +127,7 @@ def test_a_training_step_of_its_own():
     model.compile("sgd", "mse", metrics=["mse"])
     want = mse(alone(X), Y)
     history = model.fit(X, Y, verbose=0).history
-    close([history[name][0] for name in ("loss", "mse", "steps")], [want, want, sum(map(len, X))])
+    about([history[name][0] for name in ("loss", "mse", "steps")], [want, want, sum(map(len, X))])
     assert mse(alone(X), Y) < want
 
 
@@ -148,11 +144,11 @@ class Pair(ksl.Model):
 def test_a_list_of_inputs_is_told_from_a_list_of_rows():
     table = draw(3, [5])[0]
     want = np.array([row.mean(0) for row in X]) + table
-    close(Pair().predict([X, table], verbose=0), want)
-    close(Pair().predict([np.stack([row[:2] for row in X]), table], verbose=0)[1], want[1])
+    about(Pair().predict([X, table], verbose=0), want)
+    about(Pair().predict([np.stack([row[:2] for row in X]), table], verbose=0)[1], want[1])
     model, even = randomise(Residual()), [row[:2] for row in X]
     model.build((None, None, 3))
-    close_rows(model.predict(even, verbose=0), each_alone(model, even))
+    about_each(model.predict(even, verbose=0), each_alone(model, even))
 
 
 class Decoding(ksl.Model):
@@ -171,9 +167,9 @@ class Shifted(ksl.Model):
 @pytest.mark.one_backend
 def test_other_methods_of_its_own():
     model, alone = build(layers.Conv1D(4, 3, padding="same"), cls=Decoding)
-    close_rows(model.predict(X, verbose=0), [row.argmax(-1) for row in alone(X)])
+    about_each(model.predict(X, verbose=0), [row.argmax(-1) for row in alone(X)])
     model, alone = build(layers.Conv1D(4, 3, padding="same"), cls=Shifted)
-    close_rows(model.predict(X, verbose=0), [row + 1 for row in alone(X)])
+    about_each(model.predict(X, verbose=0), [row + 1 for row in alone(X)])
 
 
 @pytest.mark.one_backend
@@ -182,8 +178,8 @@ def test_it_is_saved_with_its_weights(tmp_path):
     want = model.predict(X, verbose=0)
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras", {"Residual": Residual})
-    close_rows(loaded.predict(X, verbose=0), want)
-    close(ops.convert_to_numpy(loaded(x=X[0][None]))[0], want[0])
+    about_each(loaded.predict(X, verbose=0), want)
+    about(ops.convert_to_numpy(loaded(x=X[0][None]))[0], want[0])
 
 
 class Twice(ksl.Model):
@@ -196,7 +192,7 @@ def test_a_loss_that_is_computed_twice_is_reported_as_it_is_returned():
     model, alone = build(layers.Dense(2), cls=Twice)
     model.compile("sgd", "mse")
     want = mse(alone(X), Y) + 2 * mse(alone(X), [3 * row for row in Y])
-    close(scores(model, X, Y, batch_size=2), want)
+    about(scores(model, X, Y, batch_size=2), want)
 
 
 class Rectified(ksl.Model):
@@ -212,7 +208,7 @@ class Rectified(ksl.Model):
 def test_mask_zero_keeps_the_real_zeros_of_a_list():
     model, x = Rectified(), draw(1)
     got = model.predict(x, verbose=0)
-    close_rows(got, each_alone(model.windows.layer, [np.maximum(row, 0) for row in x]))
+    about_each(got, each_alone(model.windows.layer, [np.maximum(row, 0) for row in x]))
 
 
 def test_ordinary_attribute_names_are_free():
@@ -231,9 +227,9 @@ def test_ordinary_attribute_names_are_free():
     model.fit(X, Y, verbose=0)
     kernel, bias = model.head.get_weights()
     want = [row @ kernel + bias for row in X]
-    close_rows(model.predict(X, verbose=0), want)
-    close(scores(model, pad(X), pad(Y)), mse(want, Y))
-    close_rows(
+    about_each(model.predict(X, verbose=0), want)
+    about(scores(model, pad(X), pad(Y)), mse(want, Y))
+    about_each(
         [row[: len(x)] for row, x in zip(model.predict(pad(X), 2, verbose=0), X, strict=True)], want
     )
     assert list(model.findings) == ["a note"]

@@ -1,12 +1,8 @@
 """Draws Functional graphs from a seed. Every stage maps (batch, time, 4) to (batch, time', 4)."""
 
-import contextlib
 import itertools
 import random
 
-import keras
-import numpy as np
-import pytest
 from keras import layers, ops
 
 import keras_seqlayers as ksl
@@ -258,18 +254,3 @@ def rolled(g, x):
 @among(WITHOUT_RULE)
 def sorted_in_time(g, x):
     return ops.sort(x, axis=1)
-
-
-@contextlib.contextmanager
-def without_initializers():
-    """For layers whose weights are assigned next. JAX compiles an initializer for each shape."""
-    with pytest.MonkeyPatch.context() as patch:
-        for cls in keras.initializers.VarianceScaling, keras.initializers.Orthogonal:
-            patch.setattr(cls, "__call__", lambda _, shape, dtype=None: np.zeros(shape, dtype))
-        yield
-
-
-def model_of(body):
-    x = keras.Input((None, 3))
-    with without_initializers():
-        return keras.Model(x, body(x))

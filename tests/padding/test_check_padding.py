@@ -4,7 +4,7 @@ import pytest
 from keras import layers, ops
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import array, close, model_of, normal
+from tests.helpers import array, close, model_of, normal
 
 pytestmark = pytest.mark.one_backend
 

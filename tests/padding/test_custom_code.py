@@ -6,10 +6,9 @@ import pytest
 from keras import layers, ops
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import MASK, array, close, model_of, normal, padded
+from tests.helpers import MASK, ROWS, array, close, model_of, normal, padded
 
 X = normal(3, 3, 2)
-ROWS = MASK.any(axis=1)
 
 
 def function(body):

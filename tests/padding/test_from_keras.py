@@ -4,9 +4,10 @@ import pytest
 from keras import layers, ops
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import (
+from tests.helpers import (
     COMPILED,
     MASK,
+    ROWS,
     array,
     assert_same_step,
     close,
@@ -14,24 +15,17 @@ from tests.layers.helpers import (
     no_lost_masks,
     normal,
     padded,
+    randomise,
     reloaded,
     training_step,
 )
 
 IDS = np.array([[1, 2, 3], [4, 2, 1], [3, 3, 4]], "int32")
 X = normal(3, 3, 2)
-ROWS = MASK.any(axis=1)
-
-
-def randomised(model):
-    rng = np.random.default_rng(0)
-    for weight in model.trainable_weights:
-        weight.assign(rng.normal(0, 0.5, weight.shape))
-    return model
 
 
 def masked_stack(*stages, **options):
-    return randomised(
+    return randomise(
         keras.Sequential([keras.Input((None, 2), **options), layers.Masking(), *stages])
     )
 
@@ -72,7 +66,7 @@ def stock_only():
 @pytest.mark.parametrize("make", [tagger, seq2seq, siamese, stock_only])
 def test_the_copy_on_padded_data_is_the_model_on_unpadded_data(make, tmp_path):
     model, x = make()
-    randomised(model)
+    randomise(model)
     expected = model.predict_on_batch(x)
     y, keeps_time = normal(*expected.shape), expected.ndim == 3
     compile_for_steps(model)
@@ -131,7 +125,7 @@ def per_step(*stages):
     ],
 )
 def test_ours_take_the_place_only_of_what_computes_the_same(make, kind):
-    model = randomised(keras.Sequential([keras.Input((3, 2)), make()]))
+    model = randomise(keras.Sequential([keras.Input((3, 2)), make()]))
     copy = ksl.from_keras(model, None)
     assert type(copy.layers[0]) is kind
     close(copy(X), model(X))
@@ -196,7 +190,7 @@ def test_outputs_keep_their_names_and_an_optional_input_may_be_missing():
 
 
 def test_a_mask_may_come_from_outside_and_goes_on():
-    stock = randomised(
+    stock = randomise(
         keras.Sequential([keras.Input((None, 2)), layers.Conv1D(2, 3, padding="same")])
     )
     copy, x = ksl.from_keras(stock, None), keras.Input((None, 2))
@@ -263,7 +257,7 @@ def test_training_the_copy_leaves_the_model_usable():
 
 
 def test_a_layer_with_no_config_is_copied():
-    stock = randomised(masked_stack(Unsaveable(layers.Dense(2))))
+    stock = randomise(masked_stack(Unsaveable(layers.Dense(2))))
     copy = ksl.from_keras(stock)
     close(copy(X), stock(X))
     assert not set(map(id, copy.weights)) & set(map(id, stock.weights))

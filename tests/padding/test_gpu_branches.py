@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import MASK, array, close, model_of, normal, padded
+from tests.helpers import MASK, array, close, model_of, normal, padded
 
 BACKEND = keras.backend.backend()
 X = normal(3, 3, 2)

@@ -11,8 +11,17 @@ import numpy as np
 import pytest
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import COMPILED, EAGER, close, compile_for_steps, normal, padded
-from tests.padding.random_graphs import SHORTEST, Graph, model_of
+from tests.helpers import (
+    COMPILED,
+    EAGER,
+    close,
+    compile_for_steps,
+    model_of,
+    normal,
+    padded,
+    without_initializers,
+)
+from tests.padding.random_graphs import SHORTEST, Graph
 
 SEEDS = range(int(os.getenv("KSL_GRAPH_SEEDS", 12 if keras.backend.backend() == "torch" else 2)))
 # Each way has graphs of its own, so that few seeds still cover much.
@@ -21,6 +30,11 @@ MOST_REFUSED = {"MaskZero": 0.2, "from_keras": 0.2, "unwrapped": 0.5}
 FILLS = {"MaskZero": np.nan, "from_keras": -7.0, "unwrapped": np.nan}
 TOTAL = SHORTEST + 6
 IS_JAX = keras.backend.backend() == "jax"  # which compiles each eager op, and so gains nothing
+
+
+def blank_model(body):
+    with without_initializers():
+        return model_of(body, shape=(None, 3))
 
 
 def graph_for(way, seed):
@@ -32,12 +46,12 @@ def graph_for(way, seed):
 def protected(way, graph):
     """The model, and the one that holds the graph's layers."""
     if way == "MaskZero":
-        inner = model_of(graph)
-        return model_of(ksl.MaskZero(inner, np.nan)), inner
+        inner = blank_model(graph)
+        return blank_model(ksl.MaskZero(inner, np.nan)), inner
     if way == "from_keras":
-        model = ksl.from_keras(model_of(lambda x: graph(keras.layers.Masking(FILLS[way])(x))))
+        model = ksl.from_keras(blank_model(lambda x: graph(keras.layers.Masking(FILLS[way])(x))))
     else:
-        model = model_of(lambda x: graph(ksl.MaskZero(mask_value=np.nan)(x)))
+        model = blank_model(lambda x: graph(ksl.MaskZero(mask_value=np.nan)(x)))
     return model, model
 
 
@@ -69,7 +83,7 @@ def assert_same_loss(model, plain, keeps_steps, fill, rng):
 def is_refused(way, seed):
     """Fails unless the graph is right or refused."""
     graph, rng = graph_for(way, seed), np.random.default_rng(seed)
-    plain = model_of(graph)
+    plain = blank_model(graph)
     for weight in plain.trainable_weights:
         weight.assign(0.5 * rng.normal(size=weight.shape))
     try:
@@ -98,7 +112,7 @@ def is_refused(way, seed):
 @pytest.mark.parametrize("way", WAYS)
 def test_a_graph_is_right_or_refused(way, seed):
     graph = graph_for(way, seed)
-    model_of(graph)
+    blank_model(graph)
     print(*graph.drawn)  # shown on failure
     is_refused(way, seed)
 

@@ -6,7 +6,7 @@ import pytest
 
 import keras_seqlayers as ksl
 from keras_seqlayers.padding import masks
-from tests.layers.helpers import FORMATS, close, in_format, mask_in_format, normal
+from tests.helpers import FORMATS, close, in_format, mask_in_format, normal
 
 if keras.backend.backend() != "torch":
     pytest.skip("Torch's accelerators", allow_module_level=True)

@@ -6,15 +6,11 @@ import pytest
 from keras import layers, ops
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import array, close, reloaded
-from tests.models.helpers import draw, draw_ids, pad, randomise
+from tests.helpers import array, close, randomise, reloaded
+from tests.rows import draw, draw_ids, each_alone, pad
 
 X = draw(3, (4, 2, 4))
 LABELS = np.array([[1, 2], [2, 0], [1, 1]])
-
-
-def alone(model, rows):
-    return np.concatenate([array(model(row[None])) for row in rows])
 
 
 def residual(base):
@@ -68,10 +64,10 @@ def test_a_mask_lost_in_custom_code_is_refused_and_costs_no_weight(name):
             run(pad(rows), verbose=0)
         assert all(np.isfinite(weight).all() for weight in model.get_weights())
     safe = ksl.MaskZero(model, mask_value=None)
-    close(safe(pad(rows)), alone(safe, rows))
+    close(safe(pad(rows)), each_alone(safe, rows))
     if name != "stock_source":
         ours = residual(ksl.Model)() if name == "subclass" else ksl.from_keras(model)
-        close(ours(pad(rows)), alone(ours, rows))
+        close(ours(pad(rows)), each_alone(ours, rows))
 
 
 @pytest.mark.one_backend
@@ -94,7 +90,7 @@ def test_a_sequence_that_never_had_a_mask_is_not_refused():
             return self.decode(self.repeat(self.encode(self.find(x))))
 
     model = Autoencoder()
-    close(model(pad(X)), alone(model, X))
+    close(model(pad(X)), each_alone(model, X))
 
 
 def stages():
@@ -220,7 +216,7 @@ def test_from_keras_asks_for_the_value_where_the_model_masks_no_steps(make, tmp_
         rows, x = [row.T[..., None] for row in X], pad(X, left=True).swapaxes(1, 2)[..., None]
     with pytest.raises(ksl.PaddingError, match="mask_value=0"):
         ksl.from_keras(stock)
-    safe, want = ksl.from_keras(stock, mask_value=0), alone(stock, rows)
+    safe, want = ksl.from_keras(stock, mask_value=0), each_alone(stock, rows)
     close(safe.predict_on_batch(x), want)
     assert not {id(weight) for weight in safe.weights} & set(map(id, stock.weights))
     if keras.backend.backend() != "torch":
@@ -338,4 +334,4 @@ def test_a_table_of_positions_of_any_size_gets_the_real_steps_first(most):
     stock = randomise(keras.Model(ids, layers.GlobalAveragePooling1D()(Positions(most)(ids))))
     with pytest.raises(ksl.PaddingError, match="mask_value=0"):
         ksl.from_keras(stock)
-    close(ksl.from_keras(stock, mask_value=0)(pad(IDS, left=True)), alone(stock, IDS))
+    close(ksl.from_keras(stock, mask_value=0)(pad(IDS, left=True)), each_alone(stock, IDS))

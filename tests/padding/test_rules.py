@@ -13,8 +13,7 @@ import keras_seqlayers as ksl
 from keras_seqlayers.padding.masks import mask_of
 from keras_seqlayers.padding.plan import stock
 from keras_seqlayers.padding.plan.steps import LAYER_RULES, OP_RULES
-from tests.layers.helpers import array, close, normal
-from tests.padding.random_graphs import without_initializers
+from tests.helpers import array, close, model_of, normal, without_initializers
 
 
 def mask_from(*rows):
@@ -45,11 +44,8 @@ def make(cls, *args, **kwargs):
 
 
 def plain_model(stages, shape):
-    x = inputs = keras.Input(shape)
     with without_initializers():
-        for stage in stages:
-            x = stage(x)
-    model = keras.Model(inputs, x)
+        model = model_of(*stages, shape=shape)
     for seed, weight in enumerate(model.trainable_weights):
         weight.assign(0.5 * normal(*weight.shape, seed=seed) if weight.shape else 0.7)
     return model

@@ -9,17 +9,7 @@ import pytest
 from keras import layers, ops
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import (
-    MASK,
-    close,
-    column,
-    mask_list,
-    masked,
-    model_of,
-    normal,
-    padded,
-    reloaded,
-)
+from tests.helpers import MASK, close, column, mask_list, masked, model_of, normal, padded, reloaded
 
 X = normal(3, 3, 2)
 

@@ -6,7 +6,8 @@ import pytest
 from keras import layers, ops
 
 import keras_seqlayers as ksl
-from tests.models.helpers import build, close, close_rows, draw, pad
+from tests.helpers import about, about_each
+from tests.rows import build, draw, pad
 
 
 class Widen(keras.Layer):
@@ -39,12 +40,12 @@ def test_a_stated_rule_serves_without_a_trial(cls, monkeypatch):
     monkeypatch.setattr("keras_seqlayers.padding.planner.plan_custom", None)
     model, alone = build(lambda x: cls()(layers.Dense(2)(ksl.MaskZero()(x))))
     x = draw(3)
-    close_rows(model.predict(x, verbose=0), alone(x))
+    about_each(model.predict(x, verbose=0), alone(x))
     holes = np.insert(pad(x, left=True), 7, 0, axis=1)
     for found, real, wanted in zip(
         model.predict_on_batch(holes), holes.any(-1), alone(x), strict=True
     ):
-        close(found if cls is Mean else found[real], wanted)
+        about(found if cls is Mean else found[real], wanted)
 
 
 @pytest.mark.one_backend

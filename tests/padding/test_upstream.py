@@ -8,10 +8,11 @@ import pytest
 from keras import layers, ops
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import (
+from tests.helpers import (
     COMPILED,
     EAGER,
     MASK,
+    ROWS,
     array,
     assert_padding_is_ignored,
     close,
@@ -21,7 +22,6 @@ from tests.layers.helpers import (
 )
 
 X = normal(3, 3, 2)
-ROWS = MASK.any(axis=1)
 
 
 def dense(*args):

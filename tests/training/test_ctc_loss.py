@@ -10,7 +10,7 @@ import keras_seqlayers as ksl
 from tests.convert import recurrent_graphs as rnn
 from tests.convert.oracle import Written
 from tests.convert.oracle import reloaded as reloaded_model
-from tests.layers.helpers import (
+from tests.helpers import (
     COMPILED,
     FORMATS,
     array,

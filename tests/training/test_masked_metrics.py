@@ -7,7 +7,7 @@ from keras import layers, metrics, ops
 
 import keras_seqlayers as ksl
 from keras_seqlayers.metrics import Masked
-from tests.layers.helpers import (
+from tests.helpers import (
     COMPILED,
     FORMATS,
     array,

@@ -9,8 +9,8 @@ from keras import layers
 from seqeval.metrics import f1_score
 
 import keras_seqlayers as ksl
-from tests.layers.helpers import COMPILED, close, masked, reloaded
-from tests.models.helpers import draw, draw_ids, pad, scores
+from tests.helpers import COMPILED, close, masked, reloaded
+from tests.rows import draw, draw_ids, pad, scores
 
 BIO = ["B-PER", "O", "I-PER", "B-ORG-X", "I-ORG-X"]
 BIOES = ["O", *(f"{prefix}-{kind}" for kind in "ab" for prefix in "BIES")]

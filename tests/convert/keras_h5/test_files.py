@@ -14,7 +14,7 @@ from keras import ops
 import keras_seqlayers as ksl
 from keras_seqlayers import cli
 from tests.convert.keras_h5.files import assert_predicts, editing, unpacked, write
-from tests.layers.helpers import normal
+from tests.helpers import normal
 
 pytestmark = pytest.mark.one_backend
 

@@ -6,7 +6,7 @@ import pytest
 
 import keras_seqlayers as ksl
 from tests.convert.keras_h5.files import CASES, assert_predicts, unpacked
-from tests.layers.helpers import reloaded
+from tests.helpers import reloaded
 
 ON_EACH_BACKEND = [("2.2.4", name) for name in ("both_ways", "characters", "ordinary_layers")]
 

@@ -1,4 +1,6 @@
-"""Data and checks that the layer tests share."""
+"""Tensors, padded batches, small models and comparisons, for any test."""
+
+import contextlib
 
 import keras
 import numpy as np
@@ -24,6 +26,7 @@ no_lost_masks = pytest.mark.filterwarnings("error:.*does not support masking")
 
 # Three real steps a row, padded on the right, on the left and with holes, and an empty row.
 MASK = np.array([[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [0, 0, 0, 0, 0], [1, 0, 1, 0, 1]], bool)
+ROWS = MASK.any(axis=1)
 MASK_WITHOUT_HOLES = np.array([[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [0] * 5, [0, 1, 1, 1, 0]], bool)
 
 
@@ -31,10 +34,24 @@ def array(tensor):
     return ops.convert_to_numpy(tensor)
 
 
-def close(actual, expected, atol=1e-5):
-    actual, expected = (array(ops.cast(value, "float32")) for value in (actual, expected))
+def close(actual, expected, atol=1e-5, rtol=1e-5):
+    actual, expected = (array(value).astype("float32") for value in (actual, expected))
     assert actual.shape == expected.shape
-    np.testing.assert_allclose(actual, expected, atol=atol, rtol=1e-5, equal_nan=False)
+    np.testing.assert_allclose(actual, expected, atol=atol, rtol=rtol, equal_nan=False)
+
+
+def about(actual, expected, rtol=2e-4):
+    """For figures that are summed over batches, in another order than the reference's."""
+    close(actual, expected, 2e-5, rtol)
+
+
+def about_each(actual, expected):
+    for pair in zip(actual, expected, strict=True):
+        about(*pair)
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
 
 
 def normal(*shape, seed=0):
@@ -72,11 +89,36 @@ def padded(values, mask, fill):
     return result
 
 
+def padded_like(results, mask, fill=0):
+    """What the rows give without padding, as the padded batch must give it."""
+    results = array(results)
+    if results.ndim > 2:
+        return padded(results, mask, fill)
+    return padded(results[:, None], mask.any(axis=1, keepdims=True), fill)[:, 0]
+
+
 def model_of(*layers, shape=(None, 2), **input_options):
     x = inputs = keras.Input(shape, **input_options)
     for layer in layers:
         x = layer(x)
     return keras.Model(inputs, x)
+
+
+def randomise(model, seed=0):
+    """As after training, no bias is zero."""
+    rng = np.random.default_rng(seed)
+    for weight in model.trainable_weights:
+        weight.assign(0.5 * rng.normal(size=weight.shape))
+    return model
+
+
+@contextlib.contextmanager
+def without_initializers():
+    """For layers whose weights are assigned next. JAX compiles an initializer for each shape."""
+    with pytest.MonkeyPatch.context() as patch:
+        for cls in keras.initializers.VarianceScaling, keras.initializers.Orthogonal:
+            patch.setattr(cls, "__call__", lambda _, shape, dtype=None: np.zeros(shape, dtype))
+        yield
 
 
 def reloaded(model, folder):
@@ -142,7 +184,7 @@ def assert_padding_is_ignored(
     def pad_output(values, fill):
         if keeps_time:
             return in_format(padded(in_format(values, data_format), mask, fill), data_format)
-        return padded(values[:, None], rows[:, None], fill)[:, 0]
+        return padded_like(values, mask, fill)
 
     compile_for_steps(model, data_format, not keeps_time, **runs[0])
     expected, y, expected_step = run(x, row_weights=rows[rows])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from keras import ops
 
+import keras_seqlayers as ksl
 from keras_seqlayers.padding.masks import mask_of, with_mask
 from keras_seqlayers.padding.masks.formats import reformat_shape
 
@@ -23,6 +24,8 @@ COMPILED = {
 
 # Keras warns when it drops a mask.
 no_lost_masks = pytest.mark.filterwarnings("error:.*does not support masking")
+
+both_lstms = pytest.mark.parametrize("lstm", [ksl.BlockLSTM, keras.layers.LSTM])
 
 # Three real steps a row, padded on the right, on the left and with holes, and an empty row.
 MASK = np.array([[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [0, 0, 0, 0, 0], [1, 0, 1, 0, 1]], bool)

@@ -84,6 +84,13 @@ def test_it_equals_keras_own_around_stock_layers(rnn, tmp_path):
     close(outputs, padded(stock.predict_on_batch(X), MASK, 0))
 
 
+def test_stacked_bidirectional_lstms():
+    stack = [Bidirectional(lstm(2, return_sequences=True)) for lstm in (layers.LSTM, BlockLSTM)]
+    model = model_of(layers.Masking(), *stack)
+    x = normal(1, 3, 2)
+    close(model(np.pad(x, [(0, 0), (0, 2), (0, 0)]))[:, :3], model(x))
+
+
 def test_a_built_layer_keeps_its_weights_and_the_backward_one_may_differ(tmp_path):
     forward, backward = BlockLSTM(2), BlockLSTM(3, go_backwards=True)
     expected = np.concatenate([array(forward(X)), array(backward(X))[:, ::-1]], -1)

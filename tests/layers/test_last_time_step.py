@@ -10,6 +10,8 @@ from tests.helpers import (
     MASK,
     ROWS,
     array,
+    assert_padding_is_ignored,
+    both_lstms,
     close,
     column,
     dtype_of,
@@ -36,6 +38,11 @@ def test_the_case_that_deeplearning4j_tests(data_format):
     layer, formatted = LastTimeStep(data_format=data_format), in_format(x, data_format)
     close(layer(formatted, mask=mask_in_format(mask, data_format)), x[[0, 1, 2], [2, 3, 4]])
     close(layer(formatted), x[:, 5])
+
+
+def test_last_step_under_any_mask():
+    mask = np.array([[1, 1, 0, 0], [0, 0, 1, 1], [1, 0, 1, 0], [0, 0, 0, 0]], bool)
+    close(ksl.LastTimeStep()(column(1, 2, 3, 4).repeat(4, 0), mask=mask), [[2], [4], [3], [0]])
 
 
 @pytest.mark.parametrize(
@@ -87,7 +94,7 @@ def test_with_mask_zero_in_any_order(make, tmp_path):
 
 
 @pytest.mark.parametrize("nest", [(LastTimeStep, MaskZero), (MaskZero, LastTimeStep)])
-@pytest.mark.parametrize("lstm", [ksl.BlockLSTM, layers.LSTM])
+@both_lstms
 def test_states_pass_through_both_wrappers(nest, lstm):
     layer = lstm(2, return_sequences=True, return_state=True)
     inputs = [keras.Input((None, 2)), keras.Input((2,)), keras.Input((2,))]
@@ -98,6 +105,25 @@ def test_states_pass_through_both_wrappers(nest, lstm):
     close(last, padded_like(expected[1], MASK))
     close(h[ROWS], expected[1])
     close(c[ROWS], expected[2])
+
+
+@pytest.mark.parametrize(
+    "rnn", [lambda: ksl.BlockLSTM(2), lambda: MaskZero(layers.LSTM(2, return_sequences=True), 9)]
+)
+def test_mask_is_honoured_beside_an_initial_state(rnn):
+    layer, state = LastTimeStep(rnn()), [normal(1, 2), normal(1, 2, seed=1)]
+    last = layer(masked(column(1, 2, 0), [[1, 1, 0]]), initial_state=state)
+    close(last, layer(column(1, 2), initial_state=state))
+
+
+@both_lstms
+def test_nan_under_the_mask_stays_out_of_the_weights(lstm):
+    class NanIsPadding(layers.Identity):
+        def compute_mask(self, inputs, mask=None):
+            return ops.equal(inputs, inputs)[..., 0]
+
+    model = model_of(NanIsPadding(), LastTimeStep(lstm(2, return_sequences=True)), shape=(None, 1))
+    assert_padding_is_ignored(model, column(1), np.array([[True, False]]))
 
 
 def test_every_gate_is_reduced_and_lengths_count_as_a_mask():

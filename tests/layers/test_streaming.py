@@ -3,17 +3,25 @@
 import keras
 import numpy as np
 import pytest
-from keras import layers
 
 import keras_seqlayers as ksl
-from tests.helpers import MASK, array, close, model_of, no_lost_masks, normal, padded, reloaded
+from tests.helpers import (
+    MASK,
+    array,
+    both_lstms,
+    close,
+    model_of,
+    no_lost_masks,
+    normal,
+    padded,
+    reloaded,
+)
 
 pytestmark = no_lost_masks
 
 # The first chunk of one row and the second of another are all padding.
 X = padded(normal(3, 3, 2), np.pad(MASK, [(0, 0), (0, 1)]), 0)
 CHUNKS = np.split(X, 3, axis=1)
-both_lstms = pytest.mark.parametrize("lstm", [ksl.BlockLSTM, layers.LSTM])
 
 
 @both_lstms

@@ -12,6 +12,7 @@ from tests.helpers import (
     array,
     assert_padding_is_ignored,
     assert_same_step,
+    both_lstms,
     close,
     column,
     compile_for_steps,
@@ -90,6 +91,52 @@ def test_the_global_image_format_plays_no_part():
         keras.config.set_image_data_format("channels_last")
 
 
+def test_several_inputs_and_outputs():
+    a, b = keras.Input((2,)), keras.Input((2,))
+    inner = keras.Model([a, b], {"sum": a + b, "both": ops.concatenate([a, b], 1)})
+    x, y = normal(2, 3, 2), normal(2, 3, 2, seed=1)
+    outputs = TD(inner)([x, y])
+    close(outputs["sum"], x + y)
+    close(outputs["both"], np.concatenate([x, y], 2))
+
+
+def test_layer_without_compute_output_shape():
+    class Twice(layers.Layer):
+        def call(self, x):
+            return ops.concatenate([x, x], -1)
+
+    model, x = model_of(TD(Twice())), normal(2, 3, 2)
+    assert model.output_shape == (None, None, 4)
+    close(model(x), np.concatenate([x, x], -1))
+
+
+def test_ids_of_rank_two():
+    embedding, ids = layers.Embedding(9, 2), np.array([[1, 2, 3]])
+    close(TD(embedding)(ids), embedding(ids))
+
+
+def test_second_prediction_may_have_another_length():
+    model = model_of(TD(layers.Dense(1)))
+    for steps in (3, 4, 5):
+        assert model.predict(normal(2, steps, 2), verbose=0).shape == (2, steps, 1)
+
+
+def test_quantized_dense():
+    model, x = model_of(TD(layers.Dense(3))), normal(2, 3, 2)
+    expected = model(x)
+    model.quantize("int8")
+    assert model.layers[-1].layer.kernel.dtype == "int8"
+    close(model(x), expected, atol=0.03)
+
+
+@pytest.mark.usefixtures("mixed_float16")
+def test_inner_layer_keeps_its_own_dtype():
+    dense, x = layers.Dense(3, dtype="float32"), normal(2, 3, 2)
+    model = model_of(TD(dense))
+    assert dtype_of(model.output) == dtype_of(model(x)) == "float32"
+    close(model(x), dense(x), atol=1e-6)
+
+
 def test_inner_layer_runs_once_on_all_steps():
     shapes = []
     layer = TD(layers.Lambda(lambda x: shapes.append(tuple(x.shape)) or x, output_shape=(2,)))
@@ -156,6 +203,27 @@ def test_batch_statistics_are_those_of_the_real_steps():
     TD(wrapped)(masked(PADDED, np.zeros_like(MASK)), training=True)  # must leave them alone
     close(wrapped.moving_mean, bare.moving_mean)
     close(wrapped.moving_variance, bare.moving_variance)
+
+
+def test_batch_normalization_counts_every_step():
+    outputs = TD(layers.BatchNormalization())(column(1, 5, 9), training=True)
+    close(outputs, column(-1.2247, 0, 1.2247), atol=1e-3)
+
+
+def test_batch_normalization_behind_a_convolution():
+    norm = layers.BatchNormalization(momentum=0)
+    inner = keras.Sequential([layers.Conv2D(1, 1, kernel_initializer="ones"), norm])
+    video = np.ones((1, 4, 2, 2, 1), "float32") * np.reshape([3, 4, 5, 0], (1, 4, 1, 1, 1))
+    TD(inner)(masked(video.astype("float32"), [[1, 1, 1, 0]]), training=True)
+    close(norm.moving_mean, [4])
+    close(norm.moving_variance, [2 / 3])
+
+
+@pytest.mark.parametrize("wrapper", [TD, ksl.MaskZero])
+def test_masked_batch_normalization_with_one_channel(wrapper):
+    layer = wrapper(layers.BatchNormalization())
+    outputs = layer(masked(column(1, 5, 9, 70), [[1, 1, 1, 0]]), training=True)
+    close(outputs, column(-1.2247, 0, 1.2247, 0), atol=1e-3)
 
 
 def test_custom_layer_that_takes_a_mask_is_told_the_real_rows():
@@ -237,6 +305,15 @@ def test_freezing_and_weight_regularizers():
     assert layer.trainable_weights == []
 
 
+def test_activity_loss_is_as_without_the_wrapper():
+    dense, x = layers.Dense(3, activity_regularizer="l2"), normal(2, 3, 2)
+    dense(x)
+    expected = array(dense.losses[0])
+    layer = TD(dense)
+    layer(x)
+    close(sum(layer.losses), expected)
+
+
 def test_frozen_batch_normalization_uses_its_moving_statistics():
     norm = layers.BatchNormalization(epsilon=0, trainable=False)
     close(TD(norm)(masked(PADDED, MASK), training=True), padded(X, MASK, 0))
@@ -256,8 +333,36 @@ def test_mask_zero_masks_steps_that_are_all_zero():
     assert_padding_is_ignored(model_of(layer), X, fill=0)  # unlike BigDL, also in the gradients
 
 
+def test_masked_steps_add_nothing_to_the_loss():
+    model = model_of(layers.Masking(), TD(layers.Identity()), shape=(None, 1))
+    model.compile(loss="mse")
+    assert model.test_on_batch(column(1, 2, 0, 0), column(1, 2, 12, 12)) == 0
+
+
 def test_without_a_mask_none_is_made():
     assert mask_list(TD(layers.Dense(1))(X)) is None
+
+
+@both_lstms
+def test_characters_in_words(lstm):
+    embedding, reader = (
+        layers.Embedding(9, 2, mask_zero=True),
+        lstm(2, return_sequences=True, go_backwards=True),
+    )
+    words = TD(ksl.LastTimeStep(reader))(
+        TD(embedding)(np.array([[[1, 2, 0], [0, 0, 0], [3, 0, 0]]]))
+    )
+    for word, ids in ((0, [1, 2]), (2, [3])):
+        close(words[:, word], reader(ops.take(embedding.embeddings, np.array([ids]), 0))[:, -1])
+    close(words[0, 1], [0, 0])
+    assert mask_list(words) == [[1, 0, 1]]
+
+
+def test_characters_read_by_a_plain_stock_lstm():
+    embedding, reader = layers.Embedding(9, 2, mask_zero=True), layers.LSTM(3)
+    words = TD(reader)(TD(embedding)(np.array([[[1, 2, 0], [0, 0, 0]]])))
+    close(words[:, 0], reader(ops.take(embedding.embeddings, np.array([[1, 2]]), 0)))
+    assert mask_list(words) == [[1, 0]]
 
 
 def document_model():

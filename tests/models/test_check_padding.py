@@ -1,10 +1,12 @@
+"""`check_padding` names the first layer whose result changes with padding, and only then."""
+
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
 
 import keras_seqlayers as ksl
-from tests.helpers import array, close, model_of, normal
+from tests.helpers import array, close, model_of, normal, randomise
 
 pytestmark = pytest.mark.one_backend
 
@@ -171,3 +173,11 @@ def test_lists_of_numbers_are_arrays():
         ksl.check_padding(model, X.tolist(), X[:, 0].tolist())
     with pytest.raises(ValueError, match="each of the model's 1 inputs"):
         ksl.check_padding(model, [X, X])
+
+
+def test_a_converted_model_is_not_sent_back_to_from_keras():
+    stock = model_of(layers.Embedding(5, 3), layers.LSTM(2), shape=(None,), dtype="int32")
+    safe = ksl.from_keras(randomise(stock), mask_value=None)
+    with pytest.raises(ksl.PaddingError, match="MaskZero") as raised:
+        ksl.check_padding(safe, np.array([[1, 2, 3]]))
+    assert "from_keras" not in str(raised.value)

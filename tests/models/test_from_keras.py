@@ -1,3 +1,5 @@
+"""A converted model on padded data is the stock model on unpadded data."""
+
 import keras
 import numpy as np
 import pytest

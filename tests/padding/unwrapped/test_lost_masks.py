@@ -1,15 +1,16 @@
-"""In a plain Keras model, our layers, loss and metric are right or refuse with a remedy."""
+"""A mask that custom code loses, or that does not reach our loss or metric, is refused."""
 
 import keras
 import numpy as np
 import pytest
-from keras import layers, ops
+from keras import layers
 
 import keras_seqlayers as ksl
-from tests.helpers import array, close, randomise, reloaded
+from tests.helpers import array, close
 from tests.rows import draw, draw_ids, each_alone, pad
 
 X = draw(3, (4, 2, 4))
+IDS = [row + 1 for row in draw_ids(4, (4, 2, 4))]
 LABELS = np.array([[1, 2], [2, 0], [1, 1]])
 
 
@@ -57,7 +58,7 @@ LOSING = {
 )
 def test_a_mask_lost_in_custom_code_is_refused_and_costs_no_weight(name):
     model = LOSING[name]()
-    rows = [row + 1 for row in draw_ids(4, (4, 2, 4))] if name == "stock_source" else X
+    rows = IDS if name == "stock_source" else X
     model.compile("sgd", "mse")
     for run in model.predict, lambda x, **options: model.fit(x, np.ones((3, 3)), **options):
         with pytest.raises(ksl.PaddingError, match=r"'last'.*keras_seqlayers\.Model.*MaskZero"):
@@ -147,120 +148,6 @@ def test_masked_refuses_a_lost_mask_under_torch_compile():
         model.evaluate(pad(X), pad(X), verbose=0)
 
 
-def test_mask_zero_leaves_a_masked_sequence_its_real_zeros(tmp_path):
-    convolution = layers.Conv1D(2, 3, padding="same", bias_initializer="ones")
-    model = keras.Sequential(
-        [keras.Input((None, 1)), ksl.MaskZero(), layers.ReLU(), ksl.MaskZero(convolution)]
-    )
-    x = np.float32([[[1], [-1], [2], [0]]])
-    for each in model, reloaded(model, tmp_path):
-        close(each(x)[:, :3], convolution(np.maximum(x[:, :3], 0)))
-    assert (
-        array(ksl.mask_of(ksl.MaskZero(mask_value=0)(model.layers[1](model.layers[0](x))))).sum()
-        == 2
-    )
-
-
-class TransformerBlock(layers.Layer):
-    """It has no config, and its constructor takes no name."""
-
-    def __init__(self, width, inner):
-        super().__init__()
-        self.attention, self.inner = layers.MultiHeadAttention(1, width), inner
-        self.norms = [layers.LayerNormalization() for _ in range(2)]
-        self.gain = self.add_weight(shape=(), initializer="ones")
-
-    def call(self, x):
-        h = self.norms[0](x + self.attention(x, x))
-        return self.norms[1](h + self.gain * self.inner(h))
-
-
-def reviews():
-    ids = keras.Input((None,), dtype="int32")
-    return ids, layers.LSTM(2)(layers.Embedding(5, 3)(ids))
-
-
-def masked_ids():
-    ids = keras.Input((None,), dtype="int32")
-    return ids, layers.LSTM(2)(layers.Embedding(5, 3)(layers.Masking()(ids)))
-
-
-def transformer():
-    ids = keras.Input((None,), dtype="int32")
-    block = TransformerBlock(3, keras.Sequential([layers.Dense(4, "relu"), layers.Dense(3)]))
-    return ids, layers.GlobalAveragePooling1D()(block(layers.Embedding(5, 3)(ids)))
-
-
-def images(masks=False):
-    x = keras.Input((3, None, 1))
-    h = layers.Conv2D(2, 3, 2, "same")(layers.Masking()(x) if masks else x)
-    return x, layers.GRU(2)(layers.Reshape((-1, 4))(layers.Permute((2, 1, 3))(h)))
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        transformer,
-        *(
-            pytest.param(f, marks=pytest.mark.one_backend)
-            for f in (reviews, masked_ids, images, lambda: images(True))
-        ),
-    ],
-)
-def test_from_keras_asks_for_the_value_where_the_model_masks_no_steps(make, tmp_path):
-    stock = randomise(keras.Model(*make()))
-    if stock.input.ndim == 2:
-        rows = [row + 1 for row in draw_ids(4, (4, 2, 4))]
-        x = pad(rows, left=True)
-    else:
-        rows, x = [row.T[..., None] for row in X], pad(X, left=True).swapaxes(1, 2)[..., None]
-    with pytest.raises(ksl.PaddingError, match="mask_value=0"):
-        ksl.from_keras(stock)
-    safe, want = ksl.from_keras(stock, mask_value=0), each_alone(stock, rows)
-    close(safe.predict_on_batch(x), want)
-    assert not {id(weight) for weight in safe.weights} & set(map(id, stock.weights))
-    if keras.backend.backend() != "torch":
-        return
-    close(ksl.from_keras(stock, mask_value=None).predict(rows, verbose=0), want)
-    ksl.check_padding(safe, rows[0][None])
-    if make is transformer:
-        close(ksl.MaskZero(stock, mask_value=0)(x), want)
-        return
-    clone = keras.models.clone_model(safe)
-    clone.set_weights(safe.get_weights())
-    for copy in clone, reloaded(safe, tmp_path), ksl.from_keras(safe):
-        close(copy(x), want)
-
-
-@pytest.mark.one_backend
-def test_a_value_masks_a_step_only_if_all_inputs_that_it_joins_have_it():
-    ids, flags = keras.Input((None,), dtype="int32"), keras.Input((None, 1))
-    joined = layers.concatenate([layers.Embedding(5, 2)(ids), flags])
-    stock = keras.Model([ids, flags], layers.LSTM(2)(joined))
-    x = [np.array([[3, 1]]), np.float32([[[0], [1]]])]
-    close(ksl.from_keras(stock, mask_value=0)([pad(list(each)) for each in x]), stock(x))
-
-
-@pytest.mark.one_backend
-def test_check_padding_does_not_send_a_converted_model_back_to_from_keras():
-    safe = ksl.from_keras(randomise(keras.Model(*reviews())), mask_value=None)
-    with pytest.raises(ksl.PaddingError, match="MaskZero") as raised:
-        ksl.check_padding(safe, np.array([[1, 2, 3]]))
-    assert "from_keras" not in str(raised.value)
-
-
-@pytest.mark.one_backend
-def test_each_residual_block_adds_the_same_few_nodes():
-    def size(blocks):
-        h = ksl.MaskZero()(x := keras.Input((None, 2)))
-        for _ in range(blocks):
-            h = h + ksl.BlockLSTM(2)(h)
-        return len(keras.Model(x, ksl.LastTimeStep()(h)).operations)
-
-    first, second, third = map(size, (5, 10, 15))
-    assert third - second == second - first
-
-
 class Custom(keras.Model):
     def __init__(self, body):
         super().__init__()
@@ -271,7 +158,6 @@ class Custom(keras.Model):
         return self.body(self, inputs)
 
 
-IDS = [row + 1 for row in draw_ids(4, (4, 2, 4))]
 ALSO_LOSING = {
     "float_ids": (lambda m, x: m.last(m.embed(x) + 1), pad(IDS).astype("float32")),
     "given": (lambda m, x: m.last(x + m.lstm(x, sequence_length=[4, 2, 4])), pad(X)),
@@ -316,22 +202,3 @@ def test_ctc_in_an_endpoint_layer(head):
         model = ksl.from_keras(model)
         model.compile()
     close(model.evaluate([pad(X), LABELS], verbose=0), np.mean(list(map(float, each))))
-
-
-class Positions(keras.Layer):
-    def __init__(self, most, **kwargs):
-        super().__init__(**kwargs)
-        self.words, self.places = layers.Embedding(5, 3, mask_zero=True), layers.Embedding(most, 3)
-
-    def call(self, ids):
-        return self.words(ids) + self.places(ops.arange(ops.shape(ids)[-1]))
-
-
-@pytest.mark.one_backend
-@pytest.mark.parametrize("most", [8, 40])
-def test_a_table_of_positions_of_any_size_gets_the_real_steps_first(most):
-    ids = keras.Input((None,), dtype="int32")
-    stock = randomise(keras.Model(ids, layers.GlobalAveragePooling1D()(Positions(most)(ids))))
-    with pytest.raises(ksl.PaddingError, match="mask_value=0"):
-        ksl.from_keras(stock)
-    close(ksl.from_keras(stock, mask_value=0)(pad(IDS, left=True)), each_alone(stock, IDS))

@@ -14,6 +14,8 @@ import pytest
 pytestmark = [pytest.mark.install, pytest.mark.one_backend, pytest.mark.slow]
 
 ROOT = Path(__file__).parents[1]
+# Python compiles the modules that it imports, which are few of those that pip would.
+INSTALL = "pip", "install", "--quiet", "--no-compile"
 README_CODE = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"))
 
 
@@ -21,7 +23,8 @@ README_CODE = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "README.md").rea
 def run(tmp_path):
     """Runs a program of a new virtual environment, outside the checkout."""
     venv.create(tmp_path / "venv", with_pip=True)
-    environment = {k: v for k, v in os.environ.items() if k not in ("KERAS_BACKEND", "PYTHONPATH")}
+    unwanted = "KERAS_BACKEND", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "JAX_", "XLA_"
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
     environment["KERAS_HOME"] = str(tmp_path)
 
     def run(program, *arguments, **variables):
@@ -59,7 +62,7 @@ def wheel(repository, tmp_path_factory):
 def test_the_command_and_the_readme_run(run, wheel, repository, tmp_path):
     shutil.copy(ROOT / "examples" / "adder" / "model.pb", tmp_path)
     for index, source in enumerate([wheel, f"git+{repository.as_uri()}"]):
-        run("pip", "install", "--quiet", source)
+        run(*INSTALL, source)
         run("keras-seqlayers", "convert", "model.pb", f"{index}.keras")
         run("python", "-c", "\n".join(README_CODE))
         run("pip", "uninstall", "--quiet", "--yes", "keras-seqlayers")
@@ -71,8 +74,8 @@ def test_the_wheel_ships_its_types(wheel):
 
 
 def test_serving_needs_no_tensorflow(run, wheel):
-    run("pip", "install", "--quiet", "keras", "jax")
-    run("pip", "install", "--quiet", "--no-deps", wheel)
+    run(*INSTALL, "keras", "jax")
+    run(*INSTALL, "--no-deps", wheel)
     run("python", "-c", "from importlib.util import find_spec; assert not find_spec('tensorflow')")
     stored = ROOT / "tests" / "stored"
     run("python", stored / "models.py", "check", stored / "format_1", KERAS_BACKEND="jax")

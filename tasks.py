@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -41,14 +42,21 @@ def quickstart():
     python("examples/quick_start.py")
 
 
-# Each has a process of its own, since one slows down as its traces and compiled programs pile up.
-FOLDERS = ["convert", "layers", "padding", "lstm", "models"]
-PARTS = {"the rest": [f"--ignore=tests/{folder}" for folder in FOLDERS]}
-PARTS |= {folder: [f"tests/{folder}"] for folder in FOLDERS}
-# Halves the time that JAX takes to compile many small programs. `conftest.py` hands it over.
+# TensorFlow and JAX slow down as their traces and programs pile up, so each part has a process.
+PARTS = {
+    "layers": ["layers"],
+    "convert": ["convert"],
+    "padding and models": ["padding", "models"],
+    "lstm": ["lstm"],
+}
+ABOUT_NUMERICS = "convert", "lstm"
+LAYER_FOLDERS = "layers", "lstm", "models", "padding", "stored", "training"
+# Halves the time that JAX takes to compile many small programs, also in programs that tests start.
+QUICK_XLA = "--xla_cpu_parallel_codegen_split_count=1"
 QUICK_JAX = {
-    "JAX_ONLY_XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false "
-    "--xla_cpu_parallel_codegen_split_count=1"
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "XLA_FLAGS": f"{QUICK_XLA} --xla_backend_optimization_level=0",
+    "JAX_ONLY_XLA_FLAGS": f"{QUICK_XLA} --xla_cpu_use_fusion_emitters=false",  # for `conftest.py`
 }
 
 
@@ -56,19 +64,31 @@ def test():
     """run the tests on TensorFlow, JAX and Torch, and the layers' tests on the oldest Keras"""
     install_everything()
     pip_install("--no-deps", "--upgrade", "--target", OLDEST_KERAS, "keras==3.15.*")
-    oldest = {"KERAS_BACKEND": "torch", "PYTHONPATH": str(OLDEST_KERAS)}
-    per_backend = ["-m", "not one_backend"]
-    suites = {"any backend": ({"KERAS_BACKEND": "torch"}, ["-m", "one_backend"])}
-    for part, arguments in PARTS.items():
-        for backend in "tensorflow", "jax", "torch":
-            is_about_numerics = part in ("convert", "lstm")
-            variables = {"KERAS_BACKEND": backend} | ({} if is_about_numerics else QUICK_JAX)
-            suites[f"{part} on {backend}"] = variables, [*per_backend, *arguments]
-    folders = [
-        f"tests/{part}" for part in ("layers", "lstm", "models", "padding", "stored", "training")
-    ]
-    suites["Keras 3.15"] = oldest, [*per_backend, *folders]
-    run_suites(suites)
+    run_suites(all_suites())
+
+
+def all_suites():
+    """The longest come first, so that the short ones fill the gaps at the end."""
+    torch = {"KERAS_BACKEND": "torch"}
+    oldest = torch | {"PYTHONPATH": str(OLDEST_KERAS)}
+    return {
+        "programs on torch": (torch | QUICK_JAX, ["-m", "slow"]),
+        **parts_on("tensorflow"),
+        "all else on torch": (torch, ["-m", "not slow"]),
+        **parts_on("jax"),
+        "Keras 3.15": (oldest, ["-m", "not slow", *(f"tests/{name}" for name in LAYER_FOLDERS)]),
+    }
+
+
+def parts_on(backend):
+    parts = {"the rest": [f"--ignore=tests/{name}" for part in PARTS.values() for name in part]}
+    parts |= {part: [f"tests/{name}" for name in names] for part, names in PARTS.items()}
+    suites = {}
+    for part, paths in parts.items():
+        is_quick = backend == "jax" and part not in ABOUT_NUMERICS
+        variables = {"KERAS_BACKEND": backend} | (QUICK_JAX if is_quick else {})
+        suites[f"{part} on {backend}"] = variables, ["-m", "not one_backend", *paths]
+    return suites
 
 
 def quick():
@@ -81,7 +101,10 @@ def quick():
 
 
 def run_suites(suites):
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor(os.cpu_count()) as pool:
+        # What one process of this run has compiled, the others load.
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         passed = dict(zip(suites, pool.map(run_suite, suites.items()), strict=True))
     if failed := [name for name in suites if not passed[name]]:
         sys.exit(f"Failed: {', '.join(failed)}")

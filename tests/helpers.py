@@ -21,6 +21,8 @@ COMPILED = {
     "jax": [{"jit_compile": True}],
     "torch": [{"jit_compile": False}],
 }[keras.backend.backend()]
+# For a reference that runs once. JAX compiles each eager op, which takes longer than one program.
+QUICKEST = COMPILED[0] if keras.backend.backend() == "jax" else EAGER
 
 # Keras warns when it drops a mask.
 no_lost_masks = pytest.mark.filterwarnings("error:.*does not support masking")
@@ -31,6 +33,11 @@ both_lstms = pytest.mark.parametrize("lstm", [ksl.BlockLSTM, keras.layers.LSTM])
 MASK = np.array([[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [0, 0, 0, 0, 0], [1, 0, 1, 0, 1]], bool)
 ROWS = MASK.any(axis=1)
 MASK_WITHOUT_HOLES = np.array([[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [0] * 5, [0, 1, 1, 1, 0]], bool)
+
+
+def once(*cases):
+    """Parameters that add nothing on a second backend, beside others that run on each."""
+    return [pytest.param(case, marks=pytest.mark.one_backend) for case in cases]
 
 
 def array(tensor):

@@ -8,18 +8,13 @@ from keras import ops
 
 import keras_seqlayers as ksl
 from keras_seqlayers.loops import scan_in_blocks
+from tests.helpers import randomise
 from tests.lstm.reference import assert_close, normal
 from tests.runtimes import ROUTES, interpreted, named, onnx
 
 BACKEND = keras.backend.backend()
 on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="its converters")
 SIZES = [(3, 5), (2, 9), (1, 1), (4, 2), (2, 275)]  # the last has several blocks of blocks
-
-
-def randomised(model, scale=0.6):
-    rng = np.random.default_rng(0)
-    model.set_weights([scale * normal(rng, *weight.shape) for weight in model.weights])
-    return model
 
 
 def classifier():
@@ -107,11 +102,16 @@ MODELS = [
 ]
 
 
+@pytest.fixture(scope="module", params=MODELS, ids=lambda pair: pair[0].__name__)
+def model_and_batches(request):
+    """The routes share a model, so that its `predict` is traced once."""
+    (make_model, make_inputs), rng = request.param, np.random.default_rng(0)
+    return randomise(make_model()), [make_inputs(rng, *size) for size in SIZES]
+
+
 @pytest.mark.parametrize("export", ROUTES.get(BACKEND, []))
-@pytest.mark.parametrize(("make_model", "make_inputs"), MODELS)
-def test_batch_and_time_stay_unknown(make_model, make_inputs, export, tmp_path):
-    model, rng = randomised(make_model()), np.random.default_rng(0)
-    batches = [make_inputs(rng, *size) for size in SIZES]
+def test_batch_and_time_stay_unknown(model_and_batches, export, tmp_path):
+    model, batches = model_and_batches
     model.predict_on_batch(batches[0])  # a trace with the accelerator must not be the one exported
     run = export(model, tmp_path)
     for arrays in batches:
@@ -121,7 +121,7 @@ def test_batch_and_time_stay_unknown(make_model, make_inputs, export, tmp_path):
 @pytest.mark.skipif(BACKEND != "torch", reason="only Torch exports by tracing one call")
 @pytest.mark.parametrize(("make_model", "make_inputs"), MODELS)
 def test_onnx_from_torch_never_freezes_a_size(make_model, make_inputs, tmp_path):
-    model, rng = randomised(make_model()), np.random.default_rng(0)
+    model, rng = randomise(make_model()), np.random.default_rng(0)
     model(make_inputs(rng, *SIZES[0]))
     if make_model is per_step:
         run = onnx(model, tmp_path)
@@ -145,7 +145,7 @@ def test_onnx_has_its_own_lstm_op(tmp_path):
     y, *states = layer(ksl.MaskZero(mask_value=np.nan)(x), initial_state=[state, -state] * 2)
     summary = ksl.BlockLSTM(2, return_sequences=False)(y)
     model, rng = (
-        randomised(keras.Model([x, state], [y, summary, *states])),
+        randomise(keras.Model([x, state], [y, summary, *states])),
         np.random.default_rng(0),
     )
     batches = [
@@ -201,7 +201,7 @@ def by_litert(function, folder):
     ("convert", "format"), [(by_tf2onnx, None), (by_tf2onnx, "onnx"), (by_litert, None)]
 )
 def test_a_trace_of_ones_own_converts_later_and_still_runs(convert, format, tmp_path):
-    model, arrays = randomised(classifier()), features(np.random.default_rng(0), 3, 20)
+    model, arrays = randomise(classifier()), features(np.random.default_rng(0), 3, 20)
     with ksl.exporting(format):
         function = traced(model)
     assert_close(convert(function, tmp_path)(*arrays), model(arrays), 1e-4)
@@ -228,7 +228,7 @@ STATEFUL = {
 
 def stateful(name="ours"):
     x = keras.Input((None, 3), batch_size=2, name="in0")
-    return randomised(keras.Model([x], STATEFUL[name]()(x)))
+    return randomise(keras.Model([x], STATEFUL[name]()(x)))
 
 
 @pytest.mark.parametrize("export", ROUTES.get(BACKEND, []))
@@ -259,10 +259,7 @@ def test_litert_with_int8_weights(tmp_path):
     assert path.stat().st_size < 2 * model.count_params()
 
 
-only_on_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="tf2onnx")
-
-
-@only_on_tensorflow
+@on_tensorflow
 def test_an_opset_that_lacks_our_ops_is_refused(tmp_path):
     model = keras.Sequential([keras.Input((None, 2)), ksl.BlockLSTM(2)])
     model(np.ones((1, 2, 2)))
@@ -270,7 +267,7 @@ def test_an_opset_that_lacks_our_ops_is_refused(tmp_path):
         model.export(tmp_path / "model.onnx", format="onnx", opset_version=9, verbose=False)
 
 
-@only_on_tensorflow
+@on_tensorflow
 def test_a_users_own_handler_for_print_stays(tmp_path, monkeypatch):
     import onnx
     import tensorflow as tf

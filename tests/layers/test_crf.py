@@ -20,6 +20,7 @@ from tests.helpers import (
     masked,
     no_lost_masks,
     normal,
+    once,
     randomise,
     reloaded,
 )
@@ -114,9 +115,7 @@ def test_loss_gradients_and_tags_equal_those_of_pytorch_crf(count, scale, option
         close(ours, (weight - weight.grad).detach().numpy(), 1e-3)
 
 
-@pytest.mark.parametrize(
-    "policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=pytest.mark.one_backend)]
-)
+@pytest.mark.parametrize("policy", ["mixed_float16", *once("mixed_bfloat16")])
 def test_5000_steps_under_mixed_precision(policy, set_policy):
     set_policy(policy)
     x, tags = 8 * normal(1, 5000, 4).round(1).astype("float16"), np.array(draw_ids(4, [5000]))
@@ -125,6 +124,9 @@ def test_5000_steps_under_mixed_precision(policy, set_policy):
     model = ksl.Sequential([keras.Input((None, 4)), layers.Activation("linear"), crf])
     peer, scores = peer_of(crf)[0], torch.tensor(x).double()
     model.compile("sgd", ksl.losses.CRF(), auto_scale_loss=False)
+    if keras.backend.backend() == "torch":  # where Keras builds a loss slowly, step by step
+        model.test_on_batch(x[:, :2], tags[:, :2])
+        model.reset_metrics()
     assert model.predict_on_batch(x).tolist() == peer.decode(scores)
     close(model.train_on_batch(x, tags), -peer(scores, torch.tensor(tags)).item())
     assert all(np.isfinite(weight).all() for weight in crf.get_weights())

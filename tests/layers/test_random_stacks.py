@@ -24,6 +24,8 @@ from tests.helpers import (
 
 pytestmark = no_lost_masks
 
+# Three seeds meet each format and each fill. Torch compiles nothing, and so has time for more.
+SEEDS = range(int(os.getenv("RANDOM_STACKS", 12 if keras.backend.backend() == "torch" else 3)))
 FILLS = [0.0, -1.0, np.nan]
 ROWS, REAL_STEPS, STEPS = 3, 3, 6
 
@@ -83,7 +85,7 @@ def random_stack(rng, data_format, fill):
     return [ksl.MaskZero(wrapped, fill, data_format=data_format), *stack, *ending()]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_STACKS", 6))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_padding_changes_nothing(seed):
     rng = np.random.default_rng(seed)
     data_format, fill = FORMATS[seed % 3], FILLS[(seed + seed // 3) % 3]

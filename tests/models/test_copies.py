@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 
 import keras_seqlayers as ksl
-from tests.helpers import about, about_each, randomise, reloaded
+from tests.helpers import about, about_each, once, randomise, reloaded
 from tests.rows import draw, draw_ids, pad, scores
 
 X = draw(3)
@@ -38,7 +38,7 @@ MODELS = {
 
 @pytest.mark.parametrize(
     "name",
-    ["sequential", *(pytest.param(n, marks=pytest.mark.one_backend) for n in list(MODELS)[1:])],
+    ["sequential", *once(*list(MODELS)[1:])],
 )
 def test_a_clone_and_a_saved_file_are_exact_and_still_compiled(name, tmp_path):
     model, y = randomise(MODELS[name]()), draw(2, [5])[0]

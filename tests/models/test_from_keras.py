@@ -9,6 +9,7 @@ import keras_seqlayers as ksl
 from tests.helpers import (
     COMPILED,
     MASK,
+    QUICKEST,
     ROWS,
     array,
     assert_same_step,
@@ -16,6 +17,7 @@ from tests.helpers import (
     compile_for_steps,
     no_lost_masks,
     normal,
+    once,
     padded,
     randomise,
     reloaded,
@@ -65,13 +67,13 @@ def stock_only():
     return masked_stack(*stages, layers.Bidirectional(layers.GRU(2))), X
 
 
-@pytest.mark.parametrize("make", [tagger, seq2seq, siamese, stock_only])
+@pytest.mark.parametrize("make", [tagger, seq2seq, *once(siamese, stock_only)])
 def test_the_copy_on_padded_data_is_the_model_on_unpadded_data(make, tmp_path):
     model, x = make()
     randomise(model)
     expected = model.predict_on_batch(x)
     y, keeps_time = normal(*expected.shape), expected.ndim == 3
-    compile_for_steps(model)
+    compile_for_steps(model, **QUICKEST)
     expected_step = training_step(model, x, y)
 
     copy = ksl.from_keras(model)

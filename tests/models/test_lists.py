@@ -8,7 +8,7 @@ from keras import layers, ops
 import keras_seqlayers as ksl
 from keras_seqlayers.models.data import read_data
 from keras_seqlayers.models.lists import Job
-from tests.helpers import about, about_each
+from tests.helpers import about, about_each, once
 from tests.rows import LENGTHS, build, draw, draw_ids, mse, pad, scores
 
 X, Y = draw(3), draw(2)
@@ -57,9 +57,7 @@ BODIES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["strided", *(pytest.param(n, marks=pytest.mark.one_backend) for n in list(BODIES)[1:])]
-)
+@pytest.mark.parametrize("name", ["strided", *once(*list(BODIES)[1:])])
 def test_targets_have_the_steps_of_the_output(name):
     model, alone = build(BODIES[name])
     x = [row * (np.arange(len(row)) != 1)[:, None] for row in X] if name == "masked_within" else X

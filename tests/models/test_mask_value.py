@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import keras_seqlayers as ksl
-from tests.helpers import close, randomise, reloaded
+from tests.helpers import close, once, randomise, reloaded
 from tests.rows import draw, draw_ids, each_alone, pad
 
 X = draw(3, (4, 2, 4))
@@ -53,10 +53,7 @@ def images(masks=False):
     "make",
     [
         transformer,
-        *(
-            pytest.param(f, marks=pytest.mark.one_backend)
-            for f in (reviews, masked_ids, images, lambda: images(True))
-        ),
+        *once(reviews, masked_ids, images, lambda: images(True)),
     ],
 )
 def test_it_asks_for_the_value_where_the_model_masks_no_steps(make, tmp_path):

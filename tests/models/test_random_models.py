@@ -6,7 +6,7 @@ import pytest
 from keras import layers, losses, metrics, ops
 
 import keras_seqlayers as ksl
-from tests.helpers import about, about_each, array, padded, pick
+from tests.helpers import about, about_each, array, once, padded, pick
 from tests.rows import build, draw, scores
 
 STAGES = [
@@ -44,9 +44,7 @@ def scattered(rng, rows, total):
     return mask
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.one_backend) for seed in range(2, 30))]
-)
+@pytest.mark.parametrize("seed", [0, 1, *once(*range(2, 30))])
 def test_every_figure_is_that_of_the_rows_alone(seed):
     rng = np.random.default_rng(seed)
     activation, loss, kinds, targets_of = pick(rng, *HEADS)

@@ -6,7 +6,7 @@ import pytest
 from keras import layers, losses, metrics, ops
 
 import keras_seqlayers as ksl
-from tests.helpers import about
+from tests.helpers import about, once
 from tests.rows import LENGTHS, build, draw, draw_ids, mse, pad, scores
 
 X, Y, TAGS = draw(3), draw(2), draw_ids(3)
@@ -71,7 +71,7 @@ def one_hot_metrics():
     ]
 
 
-@pytest.mark.parametrize("masked", [True, False])
+@pytest.mark.parametrize("masked", [True, *once(False)])
 def test_stock_metrics_need_no_wrapper(masked):
     model, alone = tagger(3, "softmax") if masked else build(layers.Dense(3, "softmax"))
     x, y = (X, ONE_HOT) if masked else ([row[:2] for row in rows] for rows in (X, ONE_HOT))

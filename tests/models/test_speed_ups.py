@@ -10,7 +10,7 @@ from keras_seqlayers.models import batching
 from keras_seqlayers.models.data import read_data
 from keras_seqlayers.models.lists import Job
 from keras_seqlayers.models.trimming import trimming_job
-from tests.helpers import about, about_each, randomise
+from tests.helpers import about, about_each, once, randomise
 from tests.rows import draw, draw_ids, pad, scores
 
 LENGTHS = np.random.default_rng(0).integers(1, 14, 14)
@@ -36,7 +36,7 @@ def test_many_batches_train_and_predict_as_one_at_a_time():
     about_each(results[0], model.predict_on_batch(X))
 
 
-@pytest.mark.parametrize("left", [True, pytest.param(False, marks=pytest.mark.one_backend)])
+@pytest.mark.parametrize("left", [True, *once(False)])
 def test_a_padded_array_is_trimmed_and_sorted_with_the_same_results(left):
     model = tagger(ksl.MaskZero(mask_value=np.nan))
     x, y = pad(X, np.nan, 40, left), pad(draw_ids(3, LENGTHS), -1, 40, left)
@@ -50,7 +50,7 @@ def test_a_padded_array_is_trimmed_and_sorted_with_the_same_results(left):
     )
 
 
-@pytest.mark.parametrize("left", [False, pytest.param(True, marks=pytest.mark.one_backend)])
+@pytest.mark.parametrize("left", [False, *once(True)])
 def test_fit_on_a_trimmed_array_is_that_on_its_whole_batches(left):
     model = tagger(layers.Masking(), layers.Conv1D(2, 3, padding="same"))
     x, y = pad(X, total=40, left=left), pad(draw_ids(3, LENGTHS), total=40, left=left)

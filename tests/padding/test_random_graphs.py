@@ -13,7 +13,7 @@ import pytest
 import keras_seqlayers as ksl
 from tests.helpers import (
     COMPILED,
-    EAGER,
+    QUICKEST,
     close,
     compile_for_steps,
     model_of,
@@ -29,7 +29,6 @@ WAYS = ["MaskZero", "from_keras", "unwrapped"]
 MOST_REFUSED = {"MaskZero": 0.2, "from_keras": 0.2, "unwrapped": 0.5}
 FILLS = {"MaskZero": np.nan, "from_keras": -7.0, "unwrapped": np.nan}
 TOTAL = SHORTEST + 6
-IS_JAX = keras.backend.backend() == "jax"  # which compiles each eager op, and so gains nothing
 
 
 def blank_model(body):
@@ -92,7 +91,7 @@ def is_refused(way, seed):
         for layer, original in pairs:
             layer.set_weights(original.get_weights())
         compile_for_steps(model, **COMPILED[seed % len(COMPILED)])
-        compile_for_steps(plain, **(COMPILED[0] if IS_JAX else EAGER))
+        compile_for_steps(plain, **QUICKEST)
         assert_same_outputs(model, plain, graph.keeps_steps, FILLS[way], rng)
     except ksl.PaddingError:
         if graph.has_no_rule or not (graph.is_wrapped or graph.is_gentle):

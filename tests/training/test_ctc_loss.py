@@ -13,6 +13,7 @@ from tests.convert.oracle import reloaded as reloaded_model
 from tests.helpers import (
     COMPILED,
     FORMATS,
+    QUICKEST,
     array,
     assert_same_step,
     close,
@@ -21,6 +22,7 @@ from tests.helpers import (
     masked,
     model_of,
     normal,
+    once,
     padded,
     reloaded,
     training_step,
@@ -109,7 +111,7 @@ def test_no_steps_or_no_labels(steps, width):
 @pytest.mark.parametrize("options", COMPILED, ids=str)
 def test_a_step_after_a_stride_equals_keras_own_without_padding(options, tmp_path):
     stock = model_of(layers.Conv1D(4, 3, 2, "same"))
-    stock.compile(keras.optimizers.SGD(0.1), keras.losses.CTC())
+    stock.compile(keras.optimizers.SGD(0.1), keras.losses.CTC(), **QUICKEST)
     x, labels = normal(3, 5, 2), np.array([[1, 1, 0, 0], [3, 0, 0, 0], [2, 1, 3, 0]])
     expected = training_step(stock, x, labels)
 
@@ -302,7 +304,7 @@ class OwnLoss(ksl.Model):
         return ksl.losses.CTC(-1)(y, y_pred)
 
 
-@pytest.mark.parametrize("cls", [OwnLoss, pytest.param(ksl.Model, marks=pytest.mark.one_backend)])
+@pytest.mark.parametrize("cls", [OwnLoss, *once(ksl.Model)])
 def test_called_by_a_method_or_a_function_of_ones_own(cls):
     x, rows = keras.Input((None, 2)), [normal(4, 2), normal(2, 2)]
     model = cls(x, layers.Dense(4)(x))

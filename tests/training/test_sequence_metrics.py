@@ -9,7 +9,7 @@ from keras import layers
 from seqeval.metrics import f1_score
 
 import keras_seqlayers as ksl
-from tests.helpers import COMPILED, close, masked, reloaded
+from tests.helpers import COMPILED, close, masked, once, reloaded
 from tests.rows import draw, draw_ids, pad, scores
 
 BIO = ["B-PER", "O", "I-PER", "B-ORG-X", "I-ORG-X"]
@@ -99,7 +99,7 @@ def test_error_rate_decodes_scores_and_is_saved(options, tmp_path):
     close(scores(reloaded(model, tmp_path), x, wanted, batch_size=20)[1], rate(wanted, given))
 
 
-@pytest.mark.parametrize("is_soft", [False, True])
+@pytest.mark.parametrize("is_soft", [False, *once(True)])
 def test_a_crf_has_no_blank(is_soft):
     gold, guess = gold_and_guess(3)
     x, stack = (

@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 
 import keras_seqlayers as ksl
-from tests.helpers import array, close
+from tests.helpers import array, close, once
 from tests.rows import draw, draw_ids, each_alone, pad
 
 X = draw(3, (4, 2, 4))
@@ -54,7 +54,7 @@ LOSING = {
 
 @pytest.mark.parametrize(
     "name",
-    ["subclass", *(pytest.param(n, marks=pytest.mark.one_backend) for n in list(LOSING)[1:])],
+    ["subclass", *once(*list(LOSING)[1:])],
 )
 def test_a_mask_lost_in_custom_code_is_refused_and_costs_no_weight(name):
     model = LOSING[name]()

@@ -15,12 +15,8 @@ register = keras.saving.register_keras_serializable(PACKAGE)
 class VersionedLayer(KerasLayer):
     """A layer whose config names its format, so that an older release can refuse a newer file."""
 
-    # A loaded layer keeps its file's format. In format 1, what would be a `PaddingError` is a
-    # warning, since such a file must still open and predict on data without padding.
-    format_version = FORMAT_VERSION
-
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "format_version": self.format_version}
+        return {**super().get_config(), "format_version": FORMAT_VERSION}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
@@ -31,9 +27,7 @@ class VersionedLayer(KerasLayer):
                 f"This {cls.__name__} was saved in format {version!r}, but this release of "
                 f"keras-seqlayers reads formats up to {FORMAT_VERSION}. Upgrade keras-seqlayers."
             )
-        layer = cls(**cls.arguments_from_config(config))
-        layer.format_version = version
-        return layer
+        return cls(**cls.arguments_from_config(config))
 
     @classmethod
     def arguments_from_config(cls, config: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from keras import ops, tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.layers.lstm_checks import check_lengths
+from keras_seqlayers.layers.migration import MigratedLayer
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.boundary import Boundary, carries_mask
 from keras_seqlayers.padding.errors import describe
@@ -18,13 +19,12 @@ from keras_seqlayers.padding.plan.steps import Site, Step, tensors_in
 from keras_seqlayers.padding.plan.stock import entry_padding_value
 from keras_seqlayers.padding.plan.timelines import BATCH, GIVEN, Axis, Layout, Timeline
 from keras_seqlayers.padding.unwrapped import lost_masks, nested_models, upstream
-from keras_seqlayers.saved_format import VersionedLayer
 from keras_seqlayers.types import Tensor
 
 _MASK_ARGUMENTS = ("mask", "sequences_mask")
 
 
-class SequenceLayer(VersionedLayer):
+class SequenceLayer(MigratedLayer):
     """A layer that knows where its input keeps batch and time, as Keras's `__call__` does not."""
 
     data_format: str
@@ -64,7 +64,7 @@ class SequenceLayer(VersionedLayer):
             return self._call_in_graph(inputs, kwargs)
         if (lost := nested_models.mask_in_nested_model(self)) is not None:
             kwargs["mask"] = lost
-        if self.format_version > 1 and not is_in_plan():
+        if not is_in_plan():
             self._check_custom_code(inputs, kwargs)
         if self.activity_regularizer is None:
             outputs = super().__call__(inputs, **self.keras_arguments(kwargs))

@@ -12,7 +12,7 @@ from keras_seqlayers.layers.mask_zero import MaskZero
 from keras_seqlayers.layers.time_distributed import TimeDistributedFF
 from keras_seqlayers.layers.wrapper import Wrapper
 from keras_seqlayers.lstm import Form
-from keras_seqlayers.models.copies import WRAP_INSTEAD, blank_copy, copy_state
+from keras_seqlayers.models.copies import WRAP_INSTEAD, blank_copy, config_for_copy, copy_state
 from keras_seqlayers.models.model import Model
 from keras_seqlayers.models.paddings import masking_for
 from keras_seqlayers.models.sequential import Sequential
@@ -172,7 +172,7 @@ class _Conversion:
             if self.is_stated:  # the stated value masks whole steps in its place
                 return layers.Activation("linear", dtype=layer.dtype_policy, name=layer.name)
         if isinstance(layer, Wrapper) and layer.layer is not None:
-            config = internals.variant(layer, layer=None).get_config()
+            config = config_for_copy(internals.variant(layer, layer=None))
             del config["format_version"]
             return kind(**kind.arguments_from_config(config) | {"layer": self.layer(layer.layer)})
         return blank_copy(layer)

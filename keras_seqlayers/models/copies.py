@@ -8,6 +8,7 @@ import keras
 from keras import layers, ops
 
 from keras_seqlayers import internals
+from keras_seqlayers.layers.migration import LETS_PADDING_IN
 from keras_seqlayers.padding.errors import describe
 
 WRAP_INSTEAD = (
@@ -27,13 +28,18 @@ def blank_copy(layer: Any) -> Any:
     kinds = [each if inspect.isfunction(each) else type(each) for each in held]
     known = {kind.__name__: kind for kind in kinds if not kind.__module__.startswith("keras.")}
     try:
-        config = layer.get_config()
+        config = config_for_copy(layer)
         if (activation := vars(layer).get("activation")) in known.values():
             config["activation"] = activation  # as a config, a lambda loses its globals
         with keras.saving.custom_object_scope(known):
             return type(layer).from_config(config)
     except Exception:  # a custom layer's config can fail in any way, and it may have none
         return internals.twin(layer, _built_copy)
+
+
+def config_for_copy(layer: Any) -> dict[str, Any]:
+    """A copy is protected, whatever a migrated layer was allowed."""
+    return {key: value for key, value in layer.get_config().items() if key != LETS_PADDING_IN}
 
 
 def _built_copy(layer: Any) -> Any:

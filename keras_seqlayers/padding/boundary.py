@@ -8,7 +8,6 @@ from keras import backend, ops, tree
 
 from keras_seqlayers import export, internals
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.errors import warn_of_old_file
 from keras_seqlayers.padding.masks.real_steps import RealSteps, chain_behind, note_chain
 from keras_seqlayers.padding.plan.given_masks import Narrowing, axes_for_mask, batch_first
 from keras_seqlayers.padding.plan.plans import Plan
@@ -139,8 +138,7 @@ def _plan(
         made.setdefault(id(tensor), Spec.of(tensor, narrowing.after if narrowing else plain))
         narrowings.append(narrowing)
     inputs, kwargs = tree.map_structure(lambda leaf: made.get(id(leaf), leaf), arguments)
-    is_old = getattr(layer, "format_version", None) == 1
-    planner = Planner((lambda _: None) if is_hypothetical else warn_of_old_file if is_old else None)
+    planner = Planner((lambda _: None) if is_hypothetical else None).for_call_of(layer)
     site = Site(planner, layer, (inputs,), kwargs)
     # The layer's own `__call__` adds its activity loss.
     plan = Plan(site, replace(rule(site), fill=Fill.ANYTHING), charges=False)

@@ -1,6 +1,5 @@
 """The refusal."""
 
-import warnings
 from typing import Any
 
 
@@ -22,17 +21,3 @@ class PaddingError(ValueError):
 
 def describe(op: Any) -> str:
     return f"{op.name!r} ({type(op).__name__})"
-
-
-def refuse(message: str, is_from_old_file: bool) -> None:
-    if not is_from_old_file:
-        raise PaddingError(message)
-    warn_of_old_file(message)
-
-
-def warn_of_old_file(message: str) -> None:
-    warnings.warn(
-        f"{message} This model was saved before that was checked, so it runs, but only its "
-        "results on data without padding are right.",
-        stacklevel=2,
-    )

@@ -11,7 +11,7 @@ from keras import tree
 from keras_seqlayers import internals
 from keras_seqlayers.padding import rules
 from keras_seqlayers.padding.custom.rule import plan_custom
-from keras_seqlayers.padding.errors import PaddingError, describe, warn_of_old_file
+from keras_seqlayers.padding.errors import PaddingError, describe
 from keras_seqlayers.padding.plan.given_masks import plan_given_masks
 from keras_seqlayers.padding.plan.graphs import plan_graph
 from keras_seqlayers.padding.plan.plans import Plan
@@ -27,6 +27,7 @@ from keras_seqlayers.padding.plan.steps import (
     Step,
 )
 from keras_seqlayers.padding.plan.stock import (
+    extends_ours,
     is_stock_activation,
     makes_masks,
     states_rule,
@@ -60,9 +61,7 @@ class Planner:
         outputs: list[keras.KerasTensor] | None = None,
     ) -> Plan:
         """`args` and `kwargs` have a `Spec` for each tensor."""
-        planner = self
-        if getattr(op, "format_version", None) == 1 and not self.tolerate:
-            planner = replace(self, tolerate=warn_of_old_file)
+        planner = self.for_call_of(op)
         site = Site(planner, op, *by_keyword(op, args, kwargs), outputs)
         try:
             return Plan(site, plan_given_masks(site) or _annotated(site, _rule_for(site)(site)))
@@ -71,6 +70,11 @@ class Planner:
                 raise
             planner.tolerate(str(error))
             return Plan(site, _unprotected(site))
+
+    def for_call_of(self, op: Any) -> "Planner":
+        """A migrated layer may tolerate what is refused inside it."""
+        own = getattr(op, "tolerate", None) if extends_ours(op) else None
+        return replace(self, tolerate=self.tolerate or own)
 
     def by_trial(self, site: Site) -> Step:
         return plan_custom(site)

@@ -1,20 +1,25 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import warnings
 import zipfile
 from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 
+import keras_seqlayers as ksl
 from keras_seqlayers.saved_format import FORMAT_VERSION
 from tests.stored import models
 
 HERE = Path(__file__).parent
 CURRENT = HERE / f"format_{FORMAT_VERSION}"
 BACKENDS = ["tensorflow", "jax", "torch"]
+WARNING = "only its results on data without padding are right"
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -22,12 +27,64 @@ def test_files_of_every_format_give_their_outputs(version):
     models.check(HERE / f"format_{version}")
 
 
-def test_an_old_model_that_lets_padding_in_says_so_and_can_be_saved_again(tmp_path):
-    model = keras.saving.load_model(HERE / "format_1" / "lets_padding_in.keras")
-    model.save(tmp_path / "lets_padding_in.keras")
-    shutil.copy(HERE / "format_1" / "lets_padding_in.npz", tmp_path)
-    with pytest.warns(UserWarning, match="only its results on data without padding are right"):
+def saved_again(name, folder):
+    """The config of a file of format 1 that has been loaded and saved."""
+    keras.saving.load_model(HERE / "format_1" / f"{name}.keras").save(folder / f"{name}.keras")
+    shutil.copy(HERE / "format_1" / f"{name}.npz", folder)
+    return zipfile.Path(folder / f"{name}.keras", "config.json").read_text()
+
+
+@pytest.mark.filterwarnings(f"error:.*{WARNING}")
+def test_nothing_is_left_of_format_1_in_a_model_that_keeps_padding_out(tmp_path):
+    config = saved_again("tagger", tmp_path)
+    assert set(re.findall(r'"format_version": (\d+)', config)) == {str(FORMAT_VERSION)}
+    assert "lets_padding_in" not in config
+    models.check(tmp_path)
+
+
+def test_only_the_old_layers_that_let_padding_in_are_marked_and_they_go_on_warning(tmp_path):
+    layers = json.loads(saved_again("lets_padding_in", tmp_path))["config"]["layers"]
+    marked = {layer["name"] for layer in layers if layer["config"].get("lets_padding_in")}
+    assert marked == {"block_lstm_1", "last_time_step"}
+    with pytest.warns(UserWarning, match=WARNING):
         models.check(tmp_path)
+
+
+def test_an_old_wrapper_runs_a_layer_that_is_now_refused(tmp_path):
+    pooling, x = keras.layers.AdaptiveAveragePooling1D(2), keras.Input((4, 1))
+    config = ksl.MaskZero(pooling, mask_value=0).get_config()
+    with pytest.raises(ksl.PaddingError):
+        ksl.MaskZero.from_config(config)(x)
+    with pytest.warns(UserWarning, match=WARNING):
+        y = ksl.MaskZero.from_config(config | {"format_version": 1})(x)
+    keras.Model(x, y).save(tmp_path / "pooling.keras")
+    with pytest.warns(UserWarning, match=WARNING):
+        model = keras.saving.load_model(tmp_path / "pooling.keras")
+    got = model.predict_on_batch(np.float32([[[1], [3], [5], [9]]]))
+    np.testing.assert_allclose(got, [[[2], [7]]])
+
+
+def test_an_old_layer_is_checked_like_a_new_one_once_it_is_loaded():
+    lstm = keras.saving.load_model(HERE / "format_1" / "lets_padding_in.keras").get_layer(
+        "block_lstm"
+    )
+    x = keras.Input((None, 2))
+    steps = keras.layers.Conv1D(2, 3)(keras.layers.Masking()(x))
+    model = keras.Model(x, lstm(keras.layers.Permute((2, 1))(steps)))
+    with pytest.raises(ksl.PaddingError, match="mixes it with real steps"):
+        model(np.ones((1, 4, 2), "float32"))
+
+
+def test_from_keras_keeps_padding_out_of_an_old_model():
+    old = keras.saving.load_model(HERE / "format_1" / "lets_padding_in.keras")
+    part = keras.Model(old.input, old.get_layer("block_lstm_1").output)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", f".*{WARNING}")
+        safe = ksl.from_keras(part)
+    x = np.random.default_rng(0).normal(size=(2, 5, 2)).astype("float32")
+    want = part.predict_on_batch(x)
+    got = safe.predict_on_batch(np.pad(x, [(0, 0), (0, 3), (0, 0)]))
+    np.testing.assert_allclose(got[:, : want.shape[1]], want, atol=1e-5)
 
 
 @pytest.mark.one_backend

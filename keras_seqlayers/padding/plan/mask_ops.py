@@ -1,6 +1,5 @@
 """The nodes by which a mask travels through a Functional graph."""
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -80,10 +79,10 @@ class UpstreamMask(keras.Operation):
         is_refused: Whether padding has reached the sequence.
 
     Attributes:
-        refuse: Raises, or warns. It is not saved: the layer that gets the mask sets it anew.
+        refusal: The message to raise. It is not saved: the layer that gets the mask sets it anew.
     """
 
-    refuse: Callable[[], None]
+    refusal: str | None = None
 
     def __init__(self, is_refused: bool = False, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -91,8 +90,8 @@ class UpstreamMask(keras.Operation):
 
     @internals.keeping_weights
     def call(self, mask: Tensor) -> Tensor:
-        if self.is_refused and not internals.is_dry_run():
-            self.refuse()
+        if self.refusal and not internals.is_dry_run():
+            raise PaddingError(self.refusal)
         return mask
 
     def compute_output_spec(self, mask: keras.KerasTensor) -> keras.KerasTensor:

@@ -7,7 +7,6 @@ gives the unpadded result anyway, the mask is taken back. Otherwise the layer's 
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import keras
@@ -17,7 +16,7 @@ from keras_seqlayers import internals
 from keras_seqlayers.internals import KerasNode
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.boundary import carries_mask
-from keras_seqlayers.padding.errors import PaddingError, describe, refuse
+from keras_seqlayers.padding.errors import PaddingError, describe
 from keras_seqlayers.padding.plan.given_masks import axes_for_mask, batch_first
 from keras_seqlayers.padding.plan.graphs import Visit, nodes_before, walk
 from keras_seqlayers.padding.plan.mask_ops import MaskOf, UpstreamMask
@@ -50,12 +49,8 @@ class Missed:
     """
 
     refusal: str
-    is_from_old_file: bool
     sequence: int
     carriers: tuple[int, ...]
-
-    def refuse(self) -> None:
-        refuse(self.refusal, self.is_from_old_file)
 
 
 @dataclass(frozen=True)
@@ -167,7 +162,7 @@ def _missed_by(node: KerasNode, known: Callable[[keras.KerasTensor], Followed]) 
     """What one of our layers in a nested model could not see of the model around that."""
     if any(node.kwargs.get(key) is not None for key in ("mask", "sequences_mask")):
         return set()
-    missed, is_old = set(), getattr(node.op, "format_version", None) == 1
+    missed = set()
     for x in _symbolic(node.args[:1]):
         facts = known(x)
         if facts.layout.timelines and (
@@ -177,7 +172,7 @@ def _missed_by(node: KerasNode, known: Callable[[keras.KerasTensor], Followed]) 
             fits = x is node.args[0] and span == tuple(axes_for_mask(node.op, x.ndim, len(span)))
             carriers = _carriers(x, known) if fits and not facts.leak else ()
             refusal = _refusal(node.op, facts.leak or _LOST, _NESTED_REMEDY)
-            missed.add(Missed(refusal, is_old, id(x), carriers))
+            missed.add(Missed(refusal, id(x), carriers))
     return missed
 
 
@@ -293,7 +288,7 @@ def mask_for(layer: Any, sequence: keras.KerasTensor) -> keras.KerasTensor | Non
     layout = facts.layout
     expected = batch_first(layer, axes_for_mask(layer, sequence.ndim, 2))[0]
     if contradiction := _contradiction(layer, sequence, facts, expected):
-        if layer.format_version > 1:
+        if not layer.tolerate:
             raise PaddingError(contradiction)
         return UpstreamMask(True)(MaskOf(2, axes=sorted(expected))(sequence))
     source = internals.node_of(sequence)
@@ -312,7 +307,10 @@ def word_refusal(layer: Any, sequence: keras.KerasTensor, mask: Any) -> None:
         expected = batch_first(layer, axes_for_mask(layer, sequence.ndim, 2))[0]
         message = _contradiction(layer, sequence, facts, expected)
         message = message or _refusal(layer, facts.leak or _LOST, _REMEDY)
-        op.refuse = partial(refuse, message, layer.format_version == 1)
+        if layer.tolerate:
+            layer.tolerate(message)
+        else:
+            op.refusal = message
 
 
 def _symbolic_mask(layout: Layout) -> keras.KerasTensor:

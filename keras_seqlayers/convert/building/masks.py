@@ -7,9 +7,12 @@ ignore padding, but the graph had no such mask, so no layer whose numbers it wou
 from typing import NamedTuple
 
 from keras_seqlayers.convert.symbolic import build
-from keras_seqlayers.convert.symbolic.traits import is_row_by_row
+from keras_seqlayers.convert.symbolic.axes import Place
+from keras_seqlayers.convert.symbolic.equalities import equal_symbols
+from keras_seqlayers.convert.symbolic.following import Track, destination
 from keras_seqlayers.convert.symbolic.values import ABSENT, Value, give_name, walk
 
+_ROWS_AND_STEPS = (Place(0), Place(1))
 _PASS_MASKS_ON = ("Dense", "Dropout")
 _RECURRENT = ("BlockLSTM", "Bidirectional")
 
@@ -50,6 +53,9 @@ def _masked_again(output: Value, masks: dict[Value, LengthMask]) -> Value:
         or any(value.op == "flip" or value.scopes for value in reached)
     ):
         return output
+    steps = Track(reached, dict.fromkeys(carriers, 1), equal_symbols(reached, []))
+    if isinstance(place := steps.places.get(output), Place) and place != Place(1):
+        return output  # its axis 1 is another one of the same size
     masked = give_name(build.make("beside", output, carriers[0]), output.name)
     masks[masked] = masks[carriers[0]]._replace(carrier=carriers[0])
     return masked
@@ -73,8 +79,8 @@ def _mask_of(value: Value, masks: dict[Value, LengthMask]) -> LengthMask | None:
         if layer.data.kind in _RECURRENT and layer.args[1] is not ABSENT:
             return LengthMask(layer.args[1], layer.data.config.get("go_backwards", False), None)
         return masks.get(layer.args[0])
-    if is_row_by_row(value) and value.op != "copy":
-        for arg in value.args:
-            if arg in masks and arg.shape[:2] == value.shape[:2]:
-                return masks[arg]._replace(carrier=arg)
+    for index, arg in enumerate(value.args if value.op != "copy" else ()):
+        is_carrier = arg in masks and arg.shape[:2] == value.shape[:2]
+        if is_carrier and all(destination(value, index, x) == x for x in _ROWS_AND_STEPS):
+            return masks[arg]._replace(carrier=arg)
     return None

@@ -3,11 +3,11 @@
 import numpy as np
 
 from keras_seqlayers.convert.sizing.freed_axes import FixedSizeError, Freed, resized, spread
-from keras_seqlayers.convert.sizing.stretch import sources
 from keras_seqlayers.convert.sizing.sweep import Sweep
 from keras_seqlayers.convert.symbolic import build, sizes
 from keras_seqlayers.convert.symbolic.axes import Place
 from keras_seqlayers.convert.symbolic.constants import constant, scalar
+from keras_seqlayers.convert.symbolic.following import destination, origins
 from keras_seqlayers.convert.symbolic.patterns import range_size, reduced_lengths
 from keras_seqlayers.convert.symbolic.recurrence import lstm_result
 from keras_seqlayers.convert.symbolic.values import Value, walk
@@ -48,9 +48,10 @@ class _OneRow(_Rows):
             return super().step(value, args)
         first = next(iter(args[holders[0]].places.values()))
         shape = value.shape or value.args[0].shape[:1]  # an LSTM has none
-        present = self.target(value, holders[0], first.axis)
+        end = destination(value, holders[0], first)
+        present = end.axis if isinstance(end, Place) else None
         for target in sorted(range(len(shape)), key=lambda a: (a != present, shape[a] != 1)):
-            if all(options := [sources(value, index, target) for index in holders]):
+            if all(options := [origins(value, index, target) for index in holders]):
                 place = first if first.axis in options[0] else Place(0, 1, shape[target])
                 for index, axes in zip(holders, options, strict=True):
                     args[index] = _moved(

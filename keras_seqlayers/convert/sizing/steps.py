@@ -6,8 +6,9 @@ from keras_seqlayers.convert.sizing.counts import Counts, Steps, always
 from keras_seqlayers.convert.sizing.freed_axes import FixedSizeError, Freed, is_whole
 from keras_seqlayers.convert.sizing.sweep import Sweep
 from keras_seqlayers.convert.symbolic import build
-from keras_seqlayers.convert.symbolic.axes import Place
+from keras_seqlayers.convert.symbolic.axes import AxisOutcome, Place
 from keras_seqlayers.convert.symbolic.constants import scalar
+from keras_seqlayers.convert.symbolic.following import destination
 from keras_seqlayers.convert.symbolic.recurrence import Loop
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.traits import SCALINGS, is_along_axis
@@ -88,8 +89,8 @@ class FreeSteps(Sweep):
     def _product(self, value: Value, args: list[Freed], steps: Steps) -> Freed:
         for index, old in enumerate(value.args):
             for axis, size in enumerate(old.shape):
-                is_summed = size == steps[0] and self.target(value, index, axis) is None
-                if is_summed and axis not in args[index].places:
+                is_summed = destination(value, index, Place(axis)) is AxisOutcome.POOLED
+                if is_summed and size == steps[0] and axis not in args[index].places:
                     raise FixedSizeError(value, f"has weights for just {size}")
         self.counts.of.setdefault(value, steps)
         return Freed(build.rebuild(value, [arg.value for arg in args]), {})

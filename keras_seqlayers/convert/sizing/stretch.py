@@ -9,6 +9,7 @@ from keras_seqlayers.convert.sizing.freed_axes import FixedSizeError, is_whole, 
 from keras_seqlayers.convert.symbolic import build
 from keras_seqlayers.convert.symbolic.axes import Place, reshaped
 from keras_seqlayers.convert.symbolic.constants import uniform
+from keras_seqlayers.convert.symbolic.following import origins
 from keras_seqlayers.convert.symbolic.shapes import with_size
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.traits import TRAITS
@@ -82,7 +83,7 @@ class Stretcher:
         if value.op in ("input", "item"):
             raise FixedSizeError(value, f"keeps the size {old} on its axis {place.axis}")
         for index, arg in enumerate(value.args):
-            for axis in sources(value, index, place.axis):
+            for axis in origins(value, index, place.axis):
                 args[index] = self(arg, place._replace(axis=axis), size)
             if args[index] is arg and is_whole(place):
                 self.met[arg] = old, size
@@ -95,14 +96,3 @@ class Stretcher:
         return (
             build.rebuild(value, args) if TRAITS[value.op].shape else with_shape(value, args, shape)
         )
-
-
-def sources(value: Value, index: int, target: int) -> list[int]:
-    """The axes of an argument that become an axis of the result, other than by broadcasting."""
-    arg = value.args[index]
-    size = value.shape[target] if value.rank else value.args[0].shape[target]  # an LSTM has none
-    return [
-        axis
-        for axis in range(arg.rank)
-        if TRAITS[value.op].axis(value, index, axis) == target and arg.shape[axis] == size
-    ]

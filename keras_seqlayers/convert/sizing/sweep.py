@@ -3,6 +3,8 @@
 The size is known by where it lies and never by its number, so equal sizes are not confused.
 """
 
+from abc import abstractmethod
+
 from keras_seqlayers.convert.sizing.freed_axes import (
     FixedSizeError,
     Freed,
@@ -10,16 +12,17 @@ from keras_seqlayers.convert.sizing.freed_axes import (
     spread,
     with_shape,
 )
-from keras_seqlayers.convert.sizing.stretch import Stretcher, sources
+from keras_seqlayers.convert.sizing.stretch import Stretcher
 from keras_seqlayers.convert.symbolic import build
-from keras_seqlayers.convert.symbolic.axes import Place, reshaped
+from keras_seqlayers.convert.symbolic.axes import Place
+from keras_seqlayers.convert.symbolic.following import Follower, destination, origins
 from keras_seqlayers.convert.symbolic.recurrence import H, Loop, scan_parts
 from keras_seqlayers.convert.symbolic.sizes import Dim
 from keras_seqlayers.convert.symbolic.traits import TRAITS
 from keras_seqlayers.convert.symbolic.values import Value, give_name, walk
 
 
-class Sweep:
+class Sweep(Follower):
     """What rows and steps have in common. A subclass says what ops may do along the axis."""
 
     are_steps = False
@@ -29,23 +32,23 @@ class Sweep:
         self.seeds, self.stretch = seeds, Stretcher(self.are_steps)
         self.done: dict[Value, Freed] = {}
         self.loop_lengths: dict[str, Dim] = {}  # of the loops that run along the axis
-        self._results: dict[Value, list[Freed]] = {}
+        # For each loop its new results, and the places in what they hold of a step.
+        self._results: dict[Value, list[tuple[Value, dict[int, Place]]]] = {}
 
     def run(self, roots: list[Value]) -> list[Freed]:
-        """Sweeps until nothing new is learnt, since a loop's end tells of its start."""
-        order, learnt = walk(roots), -1
-        while learnt != (learnt := self.learnt()):
-            for value in order:
-                freed = self.done[value] = self.step(value, [self.done[a] for a in value.args])
-                give_name(freed.value, value.name)
+        self.follow(walk(roots))
         return [self.done[root] for root in roots]
+
+    def visit(self, value: Value) -> None:
+        self.done[value] = self.step(value, [self.done[arg] for arg in value.args])
+        give_name(self.done[value].value, value.name)
 
     def learnt(self) -> int:
         return len(self.loop_lengths) + sum(map(len, self.stretch.states.values()))
 
+    @abstractmethod
     def along(self, value: Value, args: list[Freed], axes: list[tuple[int, int]]) -> Freed:
         """An op that works along these `(argument, axis)`. The other axes already agree."""
-        raise NotImplementedError
 
     def step(self, value: Value, args: list[Freed]) -> Freed:
         if value in self.seeds:
@@ -65,11 +68,6 @@ class Sweep:
             return self._reshape(value, *args)
         return self._op(value, args)
 
-    def target(self, value: Value, index: int, axis: int) -> int | None:
-        """The result's axis for one of an argument's, or None if the op works along that."""
-        target = axis if value.op == "squeeze" else TRAITS[value.op].axis(value, index, axis)
-        return target if isinstance(target, int) else None
-
     def given(self, arg: Freed, place: Place, size: Dim, user: Value) -> Freed:
         """`arg` with this place, where `size` is that of the whole axis."""
         if place.axis not in arg.places:
@@ -84,15 +82,16 @@ class Sweep:
         along = []
         for index, arg in enumerate(args):
             for axis, place in arg.places.items():
-                if (target := self.target(value, index, axis)) is None:
-                    along.append((index, axis))
+                end = place if value.op == "squeeze" else destination(value, index, place)
+                if isinstance(end, Place):
+                    places.setdefault(end.axis, end)
+                    by_axis.setdefault(end.axis, arg.value.shape[axis])
                 else:
-                    places.setdefault(target, place._replace(axis=target))
-                    by_axis.setdefault(target, arg.value.shape[axis])
+                    along.append((index, axis))
         args = list(args)
         for target, place in places.items():
             for index in range(len(args)):
-                for axis in sources(value, index, target):
+                for axis in origins(value, index, target):
                     own = place._replace(axis=axis)
                     args[index] = self.given(args[index], own, by_axis[target], value)
         if along:
@@ -106,15 +105,19 @@ class Sweep:
     def _reshape(self, value: Value, x: Freed) -> Freed:
         places, by_axis = {}, {}
         for place in x.places.values():
-            moved = reshaped(value.args[0].shape, value.shape, place)
+            moved = destination(value, 0, place)
             if not isinstance(moved, Place) or moved.axis in places:
                 raise FixedSizeError(value, "reshapes it in a way that fits no other size")
             places[moved.axis], by_axis[moved.axis] = moved, spread(moved, x.size_at(place))
         return Freed(build.reshape(x.value, resized(value.shape, by_axis)), places)
 
     def _item(self, value: Value, parent: Freed) -> Freed:
-        if value.args[0].op == "scan":
-            return self._results[value.args[0]][value["index"]]
+        if (scan := value.args[0]).op == "scan":
+            result, places = self._results[scan][value["index"]]
+            ends = [destination(value, 0, place) for place in places.values()]
+            if value["index"] >= scan["states"] and scan["binds"][0] in self.loop_lengths:
+                ends.append(Place(0))
+            return Freed(result, {end.axis: end for end in ends if isinstance(end, Place)})
         places = {a: p for a, p in parent.places.items() if not a or value["index"] <= H}
         by_axis = {axis: parent.value.args[0].shape[axis] for axis in places}
         return Freed(with_shape(value, [parent.value], resized(value.shape, by_axis)), places)
@@ -135,14 +138,9 @@ class Sweep:
             {state.value: new.value for state, new in zip(states, updates, strict=True)},
             [output.value for output in outputs],
         )
-        results = [Freed(y, state.places) for y, state in zip(finals, states, strict=True)]
-        for stack, output in zip(stacks, outputs, strict=True):
-            places = {a + 1: place._replace(axis=a + 1) for a, place in output.places.items()}
-            results.append(
-                Freed(stack, places | ({0: Place(0)} if scope in self.loop_lengths else {}))
-            )
-        self._results[value] = results
-        return Freed(results[0].value.args[0], {})
+        pairs = zip([*finals, *stacks], [*states, *outputs], strict=True)
+        self._results[value] = [(result, source.places) for result, source in pairs]
+        return Freed([*finals, *stacks][0].args[0], {})
 
     def carried(self, old: Value, state: Freed, update: Freed) -> tuple[Freed, Freed]:
         """A loop's state and its next value, with the same places."""

@@ -1,7 +1,7 @@
 """The graph that readers produce, passes rewrite and the builder turns into a model."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -104,11 +104,20 @@ class Graph:
         """The node of that origin."""
         return self.nodes[self.origin(ref, through).node]
 
-    def upstream(self, refs: Iterable[Ref], *, controls: bool = False) -> list[Node]:
-        """The nodes that `refs` depend on, each after its inputs, back edges of loops aside."""
+    def upstream(
+        self,
+        refs: Iterable[Ref],
+        *,
+        controls: bool = False,
+        stop: Callable[[Ref], bool] = lambda ref: False,
+    ) -> list[Node]:
+        """The nodes that `refs` depend on, each after its inputs, back edges of loops aside.
+
+        The tensors for which `stop` is true count as given.
+        """
         ordered: list[Node] = []
         seen: set[str] = set()
-        stack = [(ref.node, False) for ref in reversed(list(refs))]
+        stack = [(ref.node, False) for ref in reversed(list(refs)) if not stop(ref)]
         while stack:
             name, finished = stack.pop()
             node = self.nodes[name]
@@ -119,7 +128,7 @@ class Graph:
                 stack.append((name, True))
                 if controls:
                     stack.extend((control, False) for control in node.controls)
-                stack.extend((ref.node, False) for ref in reversed(node.inputs))
+                stack.extend((ref.node, False) for ref in reversed(node.inputs) if not stop(ref))
         return ordered
 
     def predecessors(self, node: Node) -> list[str]:

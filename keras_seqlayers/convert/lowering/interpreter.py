@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from keras_seqlayers.convert.errors import Problem, RefusedError, reporting_faults
+from keras_seqlayers.convert.graph import cuts
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
-from keras_seqlayers.convert.lowering import conds, cuts
+from keras_seqlayers.convert.lowering import conds
 from keras_seqlayers.convert.lowering.conds import Branch
 from keras_seqlayers.convert.lowering.frames import functionalize
 from keras_seqlayers.convert.lowering.loops import lower_loop
@@ -112,7 +113,7 @@ class _Interpreter:
         self.problems.setdefault(name, Problem(name, op, reason))
 
     def advice(self, graph: Graph, node: Node) -> str:
-        return cuts.advice(graph, node) if len(self.problems) < _MOST_ADVICE else ""
+        return cuts.advice_around(graph, node) if len(self.problems) < _MOST_ADVICE else ""
 
     def input(self, graph: Graph, ref: Ref) -> Any:
         name, attrs = graph.label(ref), graph.nodes[ref.node].attrs

@@ -1,13 +1,13 @@
-"""Finds the cuts around what is not portable: strings, lookups, decoders and `boolean_mask`."""
+"""Finds what is not portable: strings, lookups, decoders and `boolean_mask`."""
 
 from keras_seqlayers.convert.errors import GraphImportError, OptionsNeededError
+from keras_seqlayers.convert.graph.cuts import Cut, inputs_for, search
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
 from keras_seqlayers.convert.graph.tracing import (
     DECODER_OPS,
     RECURRENT_OPS,
     SELECT_OPS,
     downstream,
-    is_scalar,
 )
 
 _FOREIGN_OPS = (
@@ -40,18 +40,21 @@ def refuse_unportable(graph: Graph) -> None:
     foreign = {node.name for node in causes}
     foreign |= downstream(consumers, [*last_steps, *(node.name for node in selections)])
     foreign |= {node.name for node in nodes if _finishes(graph, node, foreign)}
+
+    def is_foreign(ref: Ref) -> bool:
+        return ref.node in foreign
+
     outputs = _portable_outputs(graph, foreign)
-    options = {"inputs": _portable_inputs(graph, foreign, outputs), "outputs": outputs}
-    labels = {argument: [graph.label(ref) for ref in refs] for argument, refs in options.items()}
+    cut = Cut.at(graph, inputs_for(graph, outputs, is_foreign), outputs)
     problem = _problem(graph, (causes or selections)[0])
-    if not all(labels.values()):
+    if not all(cut):
         raise GraphImportError(problem)
     error = CutNeededError(
         f"{problem} The model has to leave that part to your own code.",
-        f"Cut around it with inputs={labels['inputs']}, outputs={labels['outputs']}.",
-        labels,
+        f"Cut around it with {cut}.",
+        cut._asdict(),
     )
-    kept = _portable_part(graph, foreign, outputs)
+    kept = {node.name for node in graph.upstream(outputs, stop=is_foreign)}
     error.new_ends = [graph.label(ref) for ref in outputs if ref not in graph.outputs]
     error.keeps_weights = not any(n.op in _LAYER_OPS and n.name not in kept for n in nodes)
     raise error
@@ -92,18 +95,17 @@ def _portable_outputs(graph: Graph, foreign: set[str]) -> list[Ref]:
     recurrent = [node.name for node in graph.nodes.values() if node.op in RECURRENT_OPS]
     weights = [node.name for node in graph.nodes.values() if node.trainable]
     computed = downstream(consumers, recurrent or weights, stop=("Shape",))
-    found, seen, stack = [], set(), graph.outputs[::-1]
-    while stack:
-        if (ref := stack.pop()) in seen:
-            continue
-        seen.add(ref)
+
+    def onward(ref: Ref) -> list[Ref] | None:
         node = graph.nodes[ref.node]
         if _selects_by_mask(graph, node) and node.inputs[0].node not in foreign:
-            stack.append(_scores(graph, node.inputs[0]))
-        elif node.name in foreign:
-            stack.extend(reversed(node.inputs))
-        elif ref in graph.outputs or (node.name in computed and node.op != "Const"):
-            found.append(ref)
+            return [_scores(graph, node.inputs[0])]
+        if node.name in foreign:
+            return node.inputs
+        is_result = ref in graph.outputs or (node.name in computed and node.op != "Const")
+        return None if is_result else []
+
+    found = search(graph.outputs, onward)
     sources = [graph.origin(ref, ("Identity", "Cast")) for ref in found if ref in graph.outputs]
     return [
         r
@@ -118,15 +120,3 @@ def _scores(graph: Graph, selected: Ref) -> Ref:
     whole = flat.inputs[0] if flat.op == "Reshape" else selected
     best = graph.producer(whole, ("Identity", "Cast"))
     return best.inputs[0] if best.op == "ArgMax" else whole
-
-
-def _portable_part(graph: Graph, foreign: set[str], outputs: list[Ref]) -> dict[str, Node]:
-    portable = Graph({n: Node(n, "Cut") if n in foreign else v for n, v in graph.nodes.items()})
-    return {node.name: node for node in portable.upstream(outputs) if node.name not in foreign}
-
-
-def _portable_inputs(graph: Graph, foreign: set[str], outputs: list[Ref]) -> list[Ref]:
-    needed = _portable_part(graph, foreign, outputs).values()
-    cuts = [ref for node in needed for ref in node.inputs if ref.node in foreign]
-    fed = {Ref(n.name) for n in needed if n.op == "Placeholder" and not is_scalar(n)}
-    return list(dict.fromkeys(cuts + [ref for ref in graph.inputs if ref in fed]))

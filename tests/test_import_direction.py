@@ -24,13 +24,14 @@ STAGES = [
         "dl4j",
         "layered",
         "importer",
+        "prepare",
         "sizing",
         "building",
         "folds",
         "lowering",
         "symbolic",
     ),
-    *("prepare", "readers", "graph", "report", "free_sizes", "errors"),
+    *("readers", "graph", "report", "free_sizes", "errors"),
 ]
 
 

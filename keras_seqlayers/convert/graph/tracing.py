@@ -1,13 +1,9 @@
-"""Where a tensor comes from, and its value if that is fixed. Shared by the passes."""
+"""Families of ops, and where a tensor comes from. Shared by the passes."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
-
-import numpy as np
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref
-from keras_seqlayers.convert.graph.tensors import numpy_dtype
 
 LSTM_OPS = ("BlockLSTM", "BlockLSTMV2", "LSTMBlockCell")
 CUDNN_OPS = ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3")
@@ -35,34 +31,6 @@ FLAG_OPS = (*CARRIERS, "Squeeze", "LogicalNot", "Cast")
 _WRITE_OPS = re.compile(
     r"(Resource)?(Assign|Scatter(?!Nd$)|(Sparse)?Apply|CountUpTo|Strided.*Assign)"
 )
-_LARGEST_CONSTANT = 2**16
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(ADD_OPS, np.add),
-    **dict.fromkeys(SELECT_OPS, np.where),
-    **dict.fromkeys(["Identity", "Enter", "Cast"], np.asarray),
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "RealDiv": np.divide,
-    "Reciprocal": np.reciprocal,
-    "Sqrt": np.sqrt,
-    "Pow": np.power,
-    "FloorDiv": np.floor_divide,
-    "FloorMod": np.mod,
-    "Maximum": np.maximum,
-    "Minimum": np.minimum,
-    "Equal": np.equal,
-    "NotEqual": np.not_equal,
-    "Less": np.less,
-    "LessEqual": np.less_equal,
-    "Greater": np.greater,
-    "GreaterEqual": np.greater_equal,
-    "LogicalAnd": np.logical_and,
-    "LogicalOr": np.logical_or,
-    "LogicalNot": np.logical_not,
-    "Squeeze": np.squeeze,
-    "Pack": lambda *values: np.stack(values),
-    "StridedSlice": lambda vector, index: vector[index.item()],
-}
 
 
 def both_ways(node: Node) -> list[tuple[Ref, Ref]]:
@@ -139,89 +107,3 @@ def arguments(node: Node) -> Iterator[tuple[Graph, dict[Ref, Ref]]]:
             carried = zip(pairs, body.inputs, body.outputs, strict=False)
             pairs = [pair for pair, before, after in carried if body.origin(after) == before]
         yield function, dict(pairs)
-
-
-class Constants:
-    """Works out scalars and vectors that do not depend on the model's inputs.
-
-    `given` supplies values. With `branch`, every cond takes that side: 0 if false, 1 if true.
-    """
-
-    def __init__(
-        self, graph: Graph, given: Mapping[Ref, Any] | None = None, branch: int | None = None
-    ) -> None:
-        self.graph, self.branch = graph, branch
-        self.known = {ref: np.asarray(value) for ref, value in (given or {}).items()}
-        self.unknown: set[Ref] = set()
-        self.outermost = True
-
-    def value(self, ref: Ref) -> np.ndarray | None:
-        stack = [ref]
-        while stack:
-            if stack[-1] in self.known or stack[-1] in self.unknown:
-                stack.pop()
-                continue
-            node = self.graph.nodes[stack[-1].node]
-            operands = self._operands(node)
-            if pending := [r for r in operands if r not in self.known and r not in self.unknown]:
-                stack.extend(pending)
-            elif (value := self._compute(node, operands)) is None:
-                self.unknown.add(stack.pop())
-            else:
-                self.known[stack.pop()] = value
-        return self.known.get(ref)
-
-    def computes(self, ref: Ref) -> bool:
-        """Whether a value would be known if its operands were."""
-        return bool(self._operands(self.graph.nodes[ref.node]))
-
-    def scalar(self, ref: Ref) -> float | None:
-        value = self.value(ref)
-        return None if value is None or value.ndim else float(value)
-
-    def scopes(self) -> Iterator["Constants"]:
-        """The constants of this graph, then those of each function within it."""
-        yield self
-        for node in list(self.graph.nodes.values()):
-            for function, outer in arguments(node):
-                values = {inner: self.value(ref) for inner, ref in outer.items()}
-                given = {ref: value for ref, value in values.items() if value is not None}
-                within = Constants(function, given)
-                within.outermost = False
-                yield from within.scopes()
-
-    def _operands(self, node: Node) -> list[Ref]:
-        if node.op == "Switch":
-            return node.inputs[:1]
-        if node.op == "StridedSlice":  # only `vector[index]`
-            masks = [node.attrs[f"{kind}_mask"] for kind in ("shrink_axis", "ellipsis", "new_axis")]
-            return node.inputs[:2] if masks == [1, 0, 0] and not node.attrs["begin_mask"] else []
-        if node.op == "Merge" and self.branch is not None and not is_loop_merge(self.graph, node):
-            return node.inputs[self.branch :][:1]
-        return node.inputs if node.op in _FUNCTIONS else []
-
-    def _compute(self, node: Node, operands: list[Ref]) -> np.ndarray | None:
-        if node.op == "Const":
-            value = node.attrs["value"]
-            usable = value is not None and value.dtype != object and value.ndim < 2
-            return value if usable and value.size <= _LARGEST_CONSTANT else None
-        if not operands or any(ref in self.unknown for ref in operands):
-            return None
-        values = [self.known[ref] for ref in operands]
-        if node.op == "Pack" and any(value.ndim for value in values):
-            return None
-        try:
-            with np.errstate(all="ignore"):
-                result = _FUNCTIONS.get(node.op, np.asarray)(*values)
-                return np.asarray(result).astype(numpy_dtype(node.dtypes[0]))
-        except (IndexError, TypeError, ValueError):  # operands that TensorFlow would refuse as well
-            return None
-
-
-def is_flag(constants: Constants, ref: Ref) -> bool:
-    """Whether a predicate is a constant, or a placeholder that should be given one."""
-    if constants.scalar(ref) is not None:
-        return True
-    source = constants.graph.producer(ref, FLAG_OPS)
-    # Arguments of functions are placeholders too, but their values come from the caller.
-    return source.op == "Placeholder" and not source.attrs["shape"] and constants.outermost

@@ -12,11 +12,11 @@ from keras_seqlayers.convert.graph.tracing import (
     DIVIDE_OPS,
     FUSED_NORM_OPS,
     VARIABLE_OPS,
-    Constants,
     both_ways,
     from_data,
     is_write,
 )
+from keras_seqlayers.convert.lowering.constants import Constants
 
 # The ops that hand a value on, in another shape or precision at most.
 VIEWS = (*CARRIERS, "ReadVariableOp", "Reshape", "Squeeze", "ExpandDims", "Cast", "StopGradient")

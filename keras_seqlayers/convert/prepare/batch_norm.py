@@ -7,7 +7,8 @@ import numpy as np
 
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, Shape, const_node
 from keras_seqlayers.convert.graph.shapes import infer_shapes
-from keras_seqlayers.convert.graph.tracing import ADD_OPS, FUSED_NORM_OPS, Constants, both_ways
+from keras_seqlayers.convert.graph.tracing import ADD_OPS, FUSED_NORM_OPS, both_ways
+from keras_seqlayers.convert.lowering.constants import Constants
 from keras_seqlayers.convert.prepare.averages import find_averages
 
 _VIEWS = ("Identity", "Reshape", "Squeeze")

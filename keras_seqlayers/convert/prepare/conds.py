@@ -6,7 +6,8 @@ import numpy as np
 
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, const_node, identity_node
-from keras_seqlayers.convert.graph.tracing import Constants, is_loop_merge
+from keras_seqlayers.convert.graph.tracing import is_loop_merge
+from keras_seqlayers.convert.lowering.constants import Constants
 
 
 def resolve_conds(graph: Graph, given: Mapping[Ref, np.ndarray]) -> None:

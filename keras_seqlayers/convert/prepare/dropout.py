@@ -11,14 +11,8 @@ from keras_seqlayers.convert.graph.ledger import Draw, Give, Ledger, Scale
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, Shape, const_node
 from keras_seqlayers.convert.graph.shapes import infer_shapes
 from keras_seqlayers.convert.graph.tensors import numpy_dtype
-from keras_seqlayers.convert.graph.tracing import (
-    DIVIDE_OPS,
-    FLAG_OPS,
-    SELECT_OPS,
-    Constants,
-    both_ways,
-    is_flag,
-)
+from keras_seqlayers.convert.graph.tracing import DIVIDE_OPS, FLAG_OPS, SELECT_OPS, both_ways
+from keras_seqlayers.convert.lowering.constants import Constants, is_flag
 from keras_seqlayers.convert.prepare.random_masks import (
     MOST_RATES,
     UNIFORM_OPS,

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, identity_node
-from keras_seqlayers.convert.graph.tracing import CALL_OPS, IF_OPS, WHILE_OPS, Constants, is_flag
+from keras_seqlayers.convert.graph.tracing import CALL_OPS, IF_OPS, WHILE_OPS
+from keras_seqlayers.convert.lowering.constants import Constants, is_flag
 
 _UNNAMED_CALL = re.compile(r"(Stateful)?PartitionedCall(_\d+)?/$")  # adds nothing to a name
 

@@ -7,9 +7,9 @@ from keras_seqlayers.convert.graph.tracing import (
     DIVIDE_OPS,
     FUSED_NORM_OPS,
     SELECT_OPS,
-    Constants,
     from_data,
 )
+from keras_seqlayers.convert.lowering.constants import Constants
 from keras_seqlayers.convert.prepare.averages import VIEWS
 
 _REDUCTIONS = ("Mean", "Sum")

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, const_node, identity_node
-from keras_seqlayers.convert.graph.tracing import SELECT_OPS, Constants
+from keras_seqlayers.convert.graph.tracing import SELECT_OPS
+from keras_seqlayers.convert.lowering.constants import Constants
 
 
 class _Use(NamedTuple):

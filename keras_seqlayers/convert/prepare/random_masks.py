@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from keras_seqlayers.convert.graph.nodes import Node, Ref
-from keras_seqlayers.convert.graph.tracing import ADD_OPS, CARRIERS, Constants, both_ways
+from keras_seqlayers.convert.graph.tracing import ADD_OPS, CARRIERS, both_ways
+from keras_seqlayers.convert.lowering.constants import Constants
 
 UNIFORM_OPS = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
 MOST_RATES = 64  # in one placeholder

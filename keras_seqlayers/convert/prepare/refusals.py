@@ -13,12 +13,12 @@ from keras_seqlayers.convert.graph.shapes import infer_shapes
 from keras_seqlayers.convert.graph.tracing import (
     LSTM_OPS,
     VARIABLE_OPS,
-    Constants,
     downstream,
     from_data,
     is_scalar,
     used_by,
 )
+from keras_seqlayers.convert.lowering.constants import Constants
 
 _MOST_HELD = 32  # each takes a pass over the graph
 _MAY_HAVE_AXES = (

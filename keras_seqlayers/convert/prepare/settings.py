@@ -19,12 +19,12 @@ from keras_seqlayers.convert.graph.tracing import (
     FUSED_NORM_OPS,
     SELECT_OPS,
     VARIABLE_OPS,
-    Constants,
     downstream,
     from_data,
     is_write,
     used_by,
 )
+from keras_seqlayers.convert.lowering.constants import Constants
 from keras_seqlayers.convert.prepare.moments import Moments
 from keras_seqlayers.convert.prepare.random_masks import MOST_RATES, drawn_mask
 from keras_seqlayers.convert.readers.variables import StoredVariables

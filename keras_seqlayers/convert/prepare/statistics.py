@@ -14,7 +14,8 @@ from keras_seqlayers.convert.graph.ledger import Give, Ledger, Normalise
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, const_node
 from keras_seqlayers.convert.graph.shapes import infer_shapes, recorded_shape
 from keras_seqlayers.convert.graph.tensors import numpy_dtype
-from keras_seqlayers.convert.graph.tracing import FUSED_NORM_OPS, Constants
+from keras_seqlayers.convert.graph.tracing import FUSED_NORM_OPS
+from keras_seqlayers.convert.lowering.constants import Constants
 from keras_seqlayers.convert.prepare.averages import (
     VIEWS,
     Average,

@@ -9,6 +9,7 @@ from keras_seqlayers.convert.errors import GraphImportError, RefusedError
 from keras_seqlayers.convert.folds.order import BEFORE_LAYOUT, run_folds
 from keras_seqlayers.convert.free_sizes import Sizing
 from keras_seqlayers.convert.graph.nodes import Graph
+from keras_seqlayers.convert.graph.tracing import downstream, from_data
 from keras_seqlayers.convert.lowering.interpreter import Lowered, lower
 from keras_seqlayers.convert.report import Change
 from keras_seqlayers.convert.sizing import built_in, demands, partial_runs
@@ -176,8 +177,5 @@ def _free_steps(graph: Graph, sized: Sized, fixed: dict[InputAxis, int]) -> None
 
 def _from_shapes(graph: Graph) -> set[str]:
     """The nodes that the graph computes from the shapes of tensors, and from no data."""
-    # This imports TensorFlow, which a program that only loads saved models need not have.
-    from keras_seqlayers.convert.graph.tracing import downstream, from_data
-
     shapes = [name for name, node in graph.nodes.items() if node.op in ("Shape", "ShapeN", "Size")]
     return downstream(graph.consumers(), shapes) - from_data(graph)

@@ -11,7 +11,8 @@ from keras_seqlayers.convert.errors import GraphImportError
 from keras_seqlayers.convert.graph.nodes import Graph, Node, Ref, shape_fits
 from keras_seqlayers.convert.graph.shapes import infer_shapes
 from keras_seqlayers.convert.graph.tensors import numpy_dtype
-from keras_seqlayers.convert.graph.tracing import CARRIERS, Constants, downstream
+from keras_seqlayers.convert.graph.tracing import CARRIERS, downstream
+from keras_seqlayers.convert.lowering.constants import Constants
 
 # The ops through which ids stay ids.
 _MOVES = (

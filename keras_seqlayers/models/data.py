@@ -13,6 +13,7 @@ from keras import tree
 from keras_seqlayers import internals
 from keras_seqlayers.models.columns import Column, is_array, is_rows, read_column
 from keras_seqlayers.models.step import Padded
+from keras_seqlayers.models.traits import overrides
 from keras_seqlayers.types import Shape
 
 # The size to pad an axis of a column to, given the longest row of a batch.
@@ -59,8 +60,8 @@ class Data:
         count = math.floor(len(self) * (1 - fraction))
         if not 0 < count < len(self):
             raise ValueError(
-                f"`validation_split` must leave some of the {len(self)} rows on either side. "
-                f"Received: validation_split={fraction}"
+                f"`validation_split` must leave some of the {len(self)} rows for training and some "
+                f"for validation. Received: validation_split={fraction}"
             )
         return self[:count], self[count:]
 
@@ -166,13 +167,14 @@ def _map_inputs(model: Any, name: str, x: Any, y: Any, read: Callable[..., Any])
             return {key: match(f"{name}[{key!r}]", part[key], named[key]) for key in named}
         flat = tree.flatten(tensors)
         if len(flat) == 1 and not _is_list_of_one_input(part, flat[0].ndim):
+            _check_batch_axis(model, name, part, flat[0])
             return read(name, part, flat[0].shape[1:], flat[0].dtype)
         tensors = tensors if isinstance(tensors, list | tuple) else flat
         if not isinstance(part, list | tuple) or len(part) != len(tensors):
             raise ValueError(
                 f"{name} must be a list or dict with an entry for each of the inputs "
                 f"{[tensor.name for tensor in flat]}. Each entry is an array or a list of rows. "
-                f"Received: a {type(part).__name__} of length {len(part)}"
+                f"Received: {type(part).__name__} of length {len(part)}"
             )
         pairs = enumerate(zip(part, tensors, strict=True))
         return tuple(match(f"{name}[{index}]", *pair) for index, pair in pairs)
@@ -187,6 +189,17 @@ def _map_inputs(model: Any, name: str, x: Any, y: Any, read: Callable[..., Any])
     if declared is None:
         return undeclared(name, x, isinstance(x, list | tuple) and _lists_inputs(model, x, y))
     return match(name, x, declared)
+
+
+def _check_batch_axis(model: Any, name: str, data: Any, declared: keras.KerasTensor) -> None:
+    """Keras adds a missing last axis of size 1, and a subclass's own step may add any."""
+    is_example = is_array(data) and len(data.shape) + 1 == declared.ndim and declared.shape[-1] != 1
+    if is_example and not overrides(model, "call", "train_step", "test_step", "predict_step"):
+        raise ValueError(
+            f"{name} must be a batch of shape {declared.shape}, but it has one axis too few. To "
+            "pass a single example, put the array for each input in a list of its own. "
+            f"Received: an array of shape {tuple(data.shape)}"
+        )
 
 
 def _by_name(tensors: Any) -> dict[str, keras.KerasTensor]:
@@ -268,7 +281,7 @@ def _read_targets(model: Any, name: str, data: Any, count: int) -> Any:
             return None
         column = read_column(name, part, like=_row_shape(output))
         if column.time_axes and column.rows[0].dtype.kind == "O" and column.rows[0].size:
-            raise ValueError(f"{name} must hold numbers. Give each name's id in its place.")
+            raise ValueError(f"{name} must hold numbers. Replace each name by its integer id.")
         return column
 
     return read(name, data, outputs, _is_one_column(model, data, count))

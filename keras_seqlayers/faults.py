@@ -18,28 +18,30 @@ class Label(Enum):
     """What can be wrong with a row's labels, in the words that follow "Row 3"."""
 
     NO_CLASS = (
-        "has a label that is no class. Labels must be whole numbers below the number of classes."
+        "has a label that is out of range. Labels must be whole numbers below the number of "
+        "classes."
     )
     BLANK = (
-        "has the blank among its labels. If that is a label too, give the model one more class, "
-        "and pass `blank_index=-1`."
+        "has the index of the CTC blank among its labels. If that index is a real label, give the "
+        "model one more class for the blank, and pass `blank_index=-1`."
     )
     UNCLEAR_SCORES = (
-        "has scores that may be probabilities or logits, and the model does not tell which. Pass "
-        "`from_logits=False` or `from_logits=True` to the CTC loss or decoder."
+        "has scores that may be probabilities or logits, and the model does not show which they "
+        "are. Pass `from_logits=False` or `from_logits=True` to the CTC loss or decoder."
     )
     TOO_FEW_FRAMES = (
-        "has too few frames for its label, which needs one for each entry and one more between two "
-        "equal ones. Use smaller strides, or pass `skip_impossible=True` to leave such rows out."
+        "has too few frames for its label. CTC needs a frame for each entry of the label, and one "
+        "more between two equal entries. Use smaller strides, or pass `skip_impossible=True` to "
+        "leave such rows out."
     )
     NO_TAG = (
-        "has a tag that is no class. Tags must be whole numbers from zero up to one less than the "
-        "number of tags."
+        "has a tag that is out of range. Tags must be whole numbers that are at least 0 and below "
+        "the number of tags."
     )
     FORBIDDEN_PATH = (
-        "has tags in an order that cannot occur. Either a score is minus infinity, or the names "
-        "forbid it, as they do an I tag that no B tag has begun. Correct the row, or leave out the "
-        "CRF's `tags` to allow all moves."
+        "has tags in an order that cannot occur. Either one of their scores is minus infinity, or "
+        "the tags' names forbid that order, as with an I tag that follows no B tag. Correct the "
+        "row, or leave out the CRF's `tags` to allow all moves."
     )
 
 

@@ -75,8 +75,9 @@ def real_steps_first(site: Site, *, return_sequences: bool) -> Step:
 def _input(site: Site) -> Layout:
     if site.x.layout.is_nested or any(spec.layout.timelines for spec in site.specs[1:]):
         raise site.refusal(
-            "its `padding_rule` is for one sequence with one time axis",
-            "Remove that method, and the layer will be tried on random rows.",
+            "its `padding_rule` covers only one sequence with one time axis, and its input is not "
+            "such a sequence",
+            "If you remove that method, the layer is checked on random inputs instead.",
         )
     require_axes(site, site.x, 0, [1])
     return site.x.layout

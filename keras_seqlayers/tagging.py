@@ -35,7 +35,8 @@ class Scheme:
         if not self.is_entity.any():
             raise ValueError(
                 '`tags` must have names in BIO or BIOES, such as "B-PER". For other tags, leave '
-                f'out the CRF\'s `tags`, and use the metric "accuracy". Received: tags={self.names}'
+                'out the CRF\'s `tags`, and use the metric "accuracy". Received: '
+                f"tags={self.names}"
             )
         is_same_kind = self.kinds[:, None] == self.kinds
         self.continues = self._has("BI")[:, None] & self._has("IE") & is_same_kind

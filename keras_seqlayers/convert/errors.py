@@ -85,6 +85,7 @@ def reporting_faults(activity: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise ImportFaultError(
-            f"{type(error).__name__} while {activity}: {error}\nThis is a malformed graph or a "
-            "fault of ours. If TensorFlow runs the graph, please report it with the traceback."
+            f"{type(error).__name__} while {activity}: {error}\nEither the graph is malformed, or "
+            "this is a bug in keras-seqlayers. If TensorFlow runs the graph, please report it with "
+            "the traceback."
         ) from error

@@ -30,8 +30,9 @@ def reading(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise GraphImportError(
-            f"{what} cannot be read ({type(error).__name__}: {error}). If the file is cut or "
-            "damaged, get a whole copy. If its own framework loads it, please report this."
+            f"{what} cannot be read ({type(error).__name__}: {error}). If the file is truncated or "
+            "damaged, get a whole copy. If the framework that wrote it can load it, please report "
+            "this."
         ) from error
 
 

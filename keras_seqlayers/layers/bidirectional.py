@@ -125,8 +125,8 @@ class Bidirectional(Container):
         ):
             if lengths is not None and "sequence_length" not in layer.call_signature_parameters:
                 raise ValueError(
-                    "`sequence_length` needs layers that take it, such as BlockLSTM; give others "
-                    f"a mask. Received: layer={layer.name!r}"
+                    "`sequence_length` works only with a layer that takes it, such as BlockLSTM. "
+                    f"For any other layer, pass a `mask`. Received: layer={layer.name!r}"
                 )
             given = {
                 "initial_state": list(state[part]) if state else None,
@@ -174,8 +174,9 @@ def _check_recurrent(name: str, layer: Any) -> Layer:
     needed = ("go_backwards", "return_sequences", "return_state", "stateful")
     if not all(hasattr(check_layer(name, layer), option) for option in needed):
         raise ValueError(
-            f"`{name}` must be a recurrent layer, with the attributes {list(needed)}. MaskZero and "
-            f"LastTimeStep go around Bidirectional. Received: {name}={layer!r}"
+            f"`{name}` must be a recurrent layer, with the attributes {list(needed)}. Put a "
+            "MaskZero or a LastTimeStep around Bidirectional, and not inside it. Received: "
+            f"{name}={layer!r}"
         )
     return layer
 

@@ -68,8 +68,8 @@ class CTCDecode(SequenceLayer):
         self.blank_index = ctc.check_blank_index(blank_index)
         if type(beam_width) is not int or beam_width < 1 or (beam_width > 1 and not merge_repeated):
             raise ValueError(
-                "`beam_width` must be a positive integer, and 1 with `merge_repeated=False`. "
-                f"Received: beam_width={beam_width!r}"
+                "`beam_width` must be a positive integer. With `merge_repeated=False` it must be "
+                f"1. Received: beam_width={beam_width!r}"
             )
         self.beam_width = beam_width
         self.from_logits = None if from_logits is None else bool(from_logits)
@@ -104,7 +104,10 @@ class CTCDecode(SequenceLayer):
         if self.beam_width == 1:
             return ctc.greedy_decode(scores, real, self.blank_index, self.merge_repeated)
         if export.is_under_way():
-            raise ValueError("A beam search does not export. Export the scores, or `beam_width=1`.")
+            raise ValueError(
+                "A beam search cannot be exported. Use `beam_width=1`, or export a model that "
+                "returns the scores."
+            )
         logits, is_unclear = ctc.as_logits(
             ops.cast(scores, self.dtype),
             real,

@@ -19,8 +19,8 @@ _STOCK_ARGUMENTS = {
     ),
     **dict.fromkeys(("unroll", "use_cudnn", "implementation"), _OWN_LOOP),
     "unit_forget_bias": (
-        "Use `forget_bias`: 1, the default, in place of True, and 0 in place of False or to load "
-        "the weights of Keras's layer."
+        "Use `forget_bias` instead. Its default of 1 stands for True. Pass 0 for False, or to "
+        "load the weights of Keras's layer."
     ),
     "zero_output_for_mask": "Leave it out: outputs are always zero at masked steps.",
     "time_major": 'Use `data_format="time_major"`.',
@@ -114,8 +114,8 @@ def wrong_stateful_batch(built: int) -> str:
     return (
         f"`sequences` must have the batch size that the stateful layer was built with, {built}. "
         f"Give `fit`, `evaluate` and `predict` `batch_size={built}` and a multiple of {built} "
-        "rows, filling up with rows of padding. For another size, build a second model and give "
-        "it the weights with `set_weights`."
+        "rows. You can add rows of padding to reach that number. For another size, build a second "
+        "model and give it the weights with `set_weights`."
     )
 
 

@@ -72,7 +72,7 @@ class MaskZero(Wrapper):
     ) -> None:
         if time_axis is not None and (data_format or type(time_axis) is not int or time_axis < 1):
             raise ValueError(
-                "`time_axis` must be an axis after the batch's, and takes the place of "
+                "`time_axis` must be a positive integer, and cannot be combined with "
                 f"`data_format`. Received: time_axis={time_axis!r}, data_format={data_format!r}"
             )
         super().__init__(

@@ -33,8 +33,8 @@ class MigratedLayer(VersionedLayer):
     def _let_padding_in(self, refusal: str) -> None:
         self._lets_padding_in = True
         warnings.warn(
-            f"{refusal} This model was saved before that was checked, so it runs, but only its "
-            "results on data without padding are right.",
+            f"{refusal} This model was saved by a release that did not check this, so it still "
+            "runs, but only its results on data without padding are right.",
             stacklevel=2,
         )
 

@@ -51,8 +51,9 @@ class CRF(RowLoss):
                 none = ops.zeros(ops.shape(y_pred)[:1], self.dtype)
                 return masks.with_mask(none, none > 0), ops.cast(none, "int32")
             raise ValueError(
-                "`losses.CRF` needs the very output of a `CRF` layer. End the model in that layer, "
-                "or call the layer's `log_likelihood(scores, tags)` in a loss of your own."
+                "`losses.CRF` needs the unchanged output of a `CRF` layer. Make that the last "
+                "layer of the model, or call the layer's `log_likelihood(scores, tags)` in a loss "
+                "of your own."
             )
         mask = real_steps.mask_of(y_pred)
         refuse_padding(self.name, y_pred, mask)

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 NO_SECOND_ORDER = (
-    "BlockLSTM's accelerator has no gradient of a gradient. Call "
-    "`keras_seqlayers.use_accelerators(False)` first: the portable code has one."
+    "BlockLSTM's accelerator has no gradient of a gradient. To compute one, call "
+    "`keras_seqlayers.use_accelerators(False)` first."
 )
 
 

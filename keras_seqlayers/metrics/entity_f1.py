@@ -55,8 +55,8 @@ class EntityF1(Ratio):
         count, shape = len(self._scheme.names), tuple(y_pred.shape)
         if len(shape) < 2 or shape[2:] not in ((), (count,)):
             raise ValueError(
-                f"`y_pred` must be tags, (batch, time), or scores, (batch, time, {count}). "
-                f"Received: y_pred.shape={shape}"
+                "`y_pred` must be tags of shape (batch, time), or scores of shape (batch, time, "
+                f"{count}). Received: y_pred.shape={shape}"
             )
         masks.check_mask(mask, shape, "channels_last")
         y_true = checked_tags("y_true", y_true, y_pred)

@@ -17,15 +17,15 @@ from keras_seqlayers.padding.plan.stock import is_ours, states_rule
 
 _REMEDY = (
     "`from_keras(model)` protects a Sequential or Functional model, and `MaskZero(model)` any "
-    "model. Give either the `mask_value` if the model does not mask that padding itself."
+    "model. If the model does not mask that padding itself, also pass its value as `mask_value`."
 )
 _REMEDY_FOR_SCORES = (
-    "A plain Keras model may lose its mask, and many losses and metrics apply none. Compile "
-    "`from_keras(model)` in its place."
+    "A plain Keras model may lose its mask, and many losses and metrics ignore masks. Compile "
+    "`from_keras(model)` instead."
 )
 _REMEDY_FOR_OURS = (
-    "The model does not take that for padding. Give it a layer that masks this value, such as "
-    "`MaskZero`, or check it with the `mask_value` that it does mask."
+    "The model does not treat that value as padding. Give it a layer that masks this value, such "
+    "as `MaskZero`, or check it with the `mask_value` that it does mask."
 )
 
 
@@ -190,5 +190,6 @@ class _Check:
             if not np.allclose(scores[name], expected, self.tolerance, self.tolerance / 100):
                 raise PaddingError(
                     f"Padding changes {name!r}, though not the model's outputs: with {padding} it "
-                    f"is {scores[name].round(6)} for {expected.round(6)}. {_REMEDY_FOR_SCORES}"
+                    f"is {scores[name].round(6)}, and without padding {expected.round(6)}. "
+                    f"{_REMEDY_FOR_SCORES}"
                 )

@@ -220,9 +220,11 @@ def _read_uneven_row(
 
 def _wrong_shape(name: str, index: int, shape: Shape, received: str) -> ValueError:
     if None in shape:
-        advice = ", where None is any length. A single sequence needs a list around it too"
+        advice = ", where None is any length. To pass a single sequence, put it in a list"
     else:
-        advice = ". Pad the rows to that, or build the model on a `keras.Input` that has a None"
+        advice = (
+            ". Pad the rows to that shape, or give the `keras.Input` of the model a length of None"
+        )
     return ValueError(
         f"Row {index} of {name} must have shape {shape}{advice}. Received: {received}"
     )
@@ -234,7 +236,7 @@ def _cast(name: str, index: int, row: np.ndarray, dtype: str) -> np.ndarray:
     if row.dtype == dtype or not row.size:
         return row.astype(dtype, copy=False)
     if row.dtype.kind in "SUO":
-        raise ValueError(f"Row {index} of {name} must hold numbers. Received: {row.flat[0]!r}")
+        raise ValueError(f"Row {index} of {name} must hold numbers. Received: {row.item(0)!r}")
     with np.errstate(invalid="ignore"):
         cast = row.astype(dtype)
     if cast.dtype.kind in "iub" and (changed := cast != row).any():

@@ -80,8 +80,8 @@ def from_keras(model: keras.Model, mask_value: Any = "auto") -> Model:
     is_stated = not (isinstance(mask_value, str) and mask_value == "auto")
     if not is_stated and not _masks_steps(model):
         raise PaddingError(
-            f"{describe(model)} masks no steps, so padding would change its copy's results too. "
-            "Pass the value that its inputs are padded with, as in `from_keras(model, "
+            f"{describe(model)} masks no steps, so padding would also change the results of its "
+            "copy. Pass the value that its inputs are padded with, as in `from_keras(model, "
             "mask_value=0)`, or `mask_value=None` for lists of rows or data without padding."
         )
     conversion = _Conversion(is_stated)
@@ -96,8 +96,9 @@ def from_keras(model: keras.Model, mask_value: Any = "auto") -> Model:
         if is_stated or not conversion.masks_pixels:
             raise
         raise PaddingError(
-            f"{describe(model)} masks single pixels and not steps, which its later layers cannot "
-            "follow. Pass the padding value, as in `from_keras(model, mask_value=0)`."
+            f"{describe(model)} masks single pixels and not whole steps, and its later layers "
+            "cannot apply such a mask. Pass the padding value, as in `from_keras(model, "
+            "mask_value=0)`."
         ) from error
     return copy
 

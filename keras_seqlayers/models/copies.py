@@ -12,8 +12,8 @@ from keras_seqlayers.layers.migration import LETS_PADDING_IN
 from keras_seqlayers.padding.errors import describe
 
 WRAP_INSTEAD = (
-    "`MaskZero(model, mask_value=value)`, with the value that the inputs are padded with, protects "
-    "a model without copying it."
+    "To keep padding out of a model without copying it, wrap it as `MaskZero(model, "
+    "mask_value=value)`, with the value that its inputs are padded with."
 )
 
 
@@ -60,7 +60,10 @@ def copy_state(pairs: list[tuple[Any, Any]]) -> None:
         if type(layer) is type(copy):
             _copy_parts(layer, copy)
         if [w.shape for w in layer.weights] != [w.shape for w in copy.weights]:
-            raise ValueError(f"The config of {describe(layer)} gives other weights. {WRAP_INSTEAD}")
+            raise ValueError(
+                f"{describe(layer)} cannot be copied, since a layer made from its config has "
+                f"weights of other shapes. {WRAP_INSTEAD}"
+            )
         for weight, new in zip(layer.weights, copy.weights, strict=True):
             if copies.setdefault(id(weight), new) is not new:
                 _refuse_to_untie(layer)
@@ -81,8 +84,8 @@ def _assign(new: keras.Variable, old: keras.Variable) -> None:
 
 def _refuse_to_untie(layer: Any) -> None:
     raise ValueError(
-        f"{describe(layer)} shares weights with another layer in a way that no config shows, so "
-        f"in a copy they would train apart. {WRAP_INSTEAD}"
+        f"{describe(layer)} shares weights with another layer in a way that no config shows, so a "
+        f"copy would train them separately. {WRAP_INSTEAD}"
     )
 
 

@@ -79,8 +79,8 @@ def refuse_cutting(method: str, data: Any, batch_size: int | None) -> None:
         raise ValueError(
             f"`{method}` would cut the arrays along axis 0, which is not the batch in all of this "
             "model's inputs and outputs. Pass a dataset of whole batches, or call "
-            f"`{_ON_BATCH[method]}`. If the graph was imported with `batch_first=False`, the "
-            f"default may help. Received: arrays of shapes {shapes}"
+            f"`{_ON_BATCH[method]}`. If the graph was imported with `batch_first=False`, import it "
+            f"again without that argument. Received: arrays of shapes {shapes}"
         )
 
 
@@ -104,6 +104,6 @@ def check_range(model: Any, x: Any) -> None:
             if is_lost.any():
                 raise ValueError(
                     f"The input {model.inputs[index].name!r} is kept in 32 bits, which cannot hold "
-                    f"{values[is_lost][0]}. Ids and lengths must be below 2**31. For a network on "
-                    "larger numbers, such as times, take their differences or subtract an offset."
+                    f"{values[is_lost][0]}. Ids and lengths must be below 2**31. If the input "
+                    "holds larger numbers, such as timestamps, subtract an offset first."
                 )

@@ -164,9 +164,9 @@ class Job:
             self._check_targets_have_steps(step)
             shapes = {column.name: column.shapes[0, 1:].tolist() for column in self.data.columns}
             raise ValueError(
-                "The loss and the metrics cannot take these targets with the model's outputs, "
-                f"whose last sizes are {[tuple(y.shape[-1:]) for y in step.outputs[-1]]}. Row 0 "
-                f"has the shapes {shapes}. The cause, on a padded batch: {error}"
+                "These targets do not fit the model's outputs, whose last sizes are "
+                f"{[tuple(y.shape[-1:]) for y in step.outputs[-1]]}. Row 0 has the shapes "
+                f"{shapes}. On a padded batch, the loss or a metric failed with: {error}"
             ) from error
         self._check_lengths(step)
 
@@ -201,8 +201,8 @@ class Job:
         if wrong.any():
             row = wrong.argmax()
             raise ValueError(
-                f"Row {row} of {column.name} must have the length of that row of {source}, which "
-                f"is {wanted[row]}. Received: shape {tuple(column.shapes[row, 1:].tolist())}"
+                f"Row {row} of {column.name} must have the same length as row {row} of {source}, "
+                f"which is {wanted[row]}. Received: shape {tuple(column.shapes[row, 1:].tolist())}"
             )
 
     def _output_shapes(self, index: Any) -> np.ndarray:

@@ -76,8 +76,8 @@ def sequences_of(model: Any, x: Any, mask_value: Any, time_axis: Any) -> list[In
         axes = _for_each("time_axis", time_axis, len(arrays))
     if all(axis is None for axis in axes):
         raise ValueError(
-            "No input has an axis that is plainly time. State it with `time_axis`. "
-            f"Received: x with shapes {[np.shape(array) for array in arrays]}"
+            "The shapes of the inputs do not show which axis is time. Pass `time_axis`. Received: "
+            f"x with shapes {[np.shape(array) for array in arrays]}"
         )
     values = list(map(_padding_value, readers))
     if stated := getattr(model, "input_masking", None):
@@ -106,9 +106,10 @@ def masking_for(model: Any, mask_value: Any) -> dict[str, Any]:
         ]
     if len(found := set(axes) - {None}) != 1 or 0 in found:
         raise ValueError(
-            "`mask_value` needs inputs that have time on one axis, which has the size None or is "
-            "axis 1. Pass `mask_value=None`, and wrap the result as in `MaskZero(copy, mask_value, "
-            f"time_axis=...)`. Received: inputs of shapes {[x.shape for x in inputs]}"
+            "`mask_value` needs inputs that all have time on the same axis, which is axis 1 or has "
+            "the size None. Otherwise, pass `mask_value=None`, and wrap the result as in "
+            "`MaskZero(copy, mask_value, time_axis=...)`. Received: inputs of shapes "
+            f"{[x.shape for x in inputs]}"
         )
     values = [value if axis else None for value, axis in zip(values, axes, strict=True)]
     return {"mask_value": values, "time_axis": found.pop()}
@@ -132,8 +133,8 @@ def _declared(model: Any, x: Any) -> tuple[list[Any], list[list[Any]]]:
     order = internals.flat_inputs(graph, tree.pack_sequence_as(x, list(range(len(arrays)))))
     if len(order) != len(graph.inputs):
         raise ValueError(
-            f"`x` must have an array for each of the model's {len(graph.inputs)} inputs. "
-            f"Received: x with {len(order)}"
+            f"`x` must have an array for each of the model's {len(graph.inputs)} inputs. Received: "
+            f"x with {len(order)} arrays"
         )
     inputs = dict(zip(order, graph.inputs, strict=True))
     nodes = nodes_before(graph.outputs, lambda _: False)

@@ -208,8 +208,8 @@ class _OverRealSteps:
             rows, by_step = None, False
         elif real_steps.chain_behind(y_pred) and keras.backend.is_int_dtype(y_pred.dtype):
             raise ValueError(
-                f"The loss {self.name!r} cannot train a CRF's tags. Pass `losses.CRF()` itself to "
-                "`compile`, and scale it with `loss_weights` if need be."
+                f"The loss {self.name!r} cannot train a CRF's tags. Pass `losses.CRF()` to "
+                "`compile`. To scale that loss, use `loss_weights`."
             )
         else:
             reading = self.readings.of(loss, batch)

@@ -31,8 +31,8 @@ def real_in_output(index: int, y_pred: Tensor) -> RealSteps | None:
     sizes = [tuple(y.shape[a] for a in real.axes if a < len(y.shape)) for y in (y_pred, output)]
     if real.masks and (len(step.outputs) > 1 or not masks.sizes_agree(*sizes)):
         raise PaddingError(
-            f"The output that is being scored, of shape {tuple(y_pred.shape)}, is not the model's "
-            "own, so its mask is not known. Give it one with "
+            f"The tensor that the loss or metric has got, of shape {tuple(y_pred.shape)}, is not "
+            "an output of the model, so its mask is not known. Give it one with "
             "`MaskZero(mask_value=None)(y_pred, mask=mask)`."
         )
     return replace(real, logits=None, is_softmax=False) if masks.sizes_agree(*sizes) else None

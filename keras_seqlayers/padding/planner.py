@@ -184,4 +184,7 @@ def _check_activation(site: Site, activation: Any, layout: Layout) -> None:
     result = Spec.of(site.outputs[0], layout)
     alone = keras.layers.Activation(activation, name=f"{site.op.name}_activation")
     if site.planner.plan(alone, [result], {}).step.needs is not Needs.NOTHING:
-        raise site.refusal("its activation mixes steps", "Make that a layer of its own.")
+        raise site.refusal(
+            "its activation mixes steps",
+            "Move the activation into a layer of its own, such as `keras.layers.Softmax`.",
+        )

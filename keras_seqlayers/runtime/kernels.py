@@ -122,9 +122,10 @@ def _squeeze(x: Tensor, *, is_output: bool) -> Tensor:
         return ops.squeeze(x)
     if 1 in tuple(x.shape):
         raise ValueError(
-            "The graph has a `Squeeze` with no axes, after which it would treat this tensor as one "
-            "of a lower rank. Pass at least two rows and steps, or import the graph with "
-            f"`outputs=` before that node. Received: a tensor of shape {tuple(x.shape)}"
+            "The graph has a `Squeeze` with no axes, which would also remove the batch or the time "
+            "axis of this tensor, since that has the size 1. Pass at least two rows and steps, or "
+            "import the graph with `outputs=` before that node. Received: a tensor of shape "
+            f"{tuple(x.shape)}"
         )
     # A TensorFlow graph learns its sizes only as it runs, and then this reshape fails.
     return ops.reshape(x, [OPERATORS["equal"](size, 1) + size for size in ops.shape(x)])

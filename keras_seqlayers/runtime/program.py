@@ -32,8 +32,8 @@ def check(program: Program) -> None:
     for step in all_steps(program):
         if step["op"] not in KERNELS:
             raise ValueError(
-                "`program` may use only the ops of keras-seqlayers' table. If a later release "
-                f"saved it, upgrade keras-seqlayers. Received: op={step['op']!r}"
+                "`program` has an op that this release does not know. If a later release saved the "
+                f"model, upgrade keras-seqlayers. Received: op={step['op']!r}"
             )
 
 

@@ -152,7 +152,7 @@ def check_row_weights(weights: Any, rows: int | None) -> None:
     given = tuple(weights.shape if hasattr(weights, "shape") else np.shape(weights))
     if not any(masks.sizes_agree(given, shape) for shape in ((), (rows,), (rows, 1))):
         raise ValueError(
-            "`sample_weight` must have one number for each row, since the steps have no values "
-            "of their own here. Nor does `class_weight` apply. "
-            f"Received: sample_weight.shape={given}"
+            "`sample_weight` must have one number for each row, since this loss or metric gives "
+            "one value for each row and none for each step. For the same reason, `class_weight` "
+            f"cannot be used. Received: sample_weight.shape={given}"
         )

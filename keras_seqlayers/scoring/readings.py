@@ -22,8 +22,8 @@ _BY_ROW = [Reading(False, lined, filler) for lined in (False, True) for filler i
 _DRAWS, _STEPS = 4, 5
 _WHOLE_BATCH = ("dice", "tversky", "circle")
 _REMEDY = (
-    "Let it return a value for each step, as Keras's own do, or leave out the steps that "
-    "`mask_of(y_pred)` masks. A metric class must apply `sample_weight`."
+    "Make it return a value for each step, as Keras's losses and metrics do, or make it leave out "
+    "the steps that `mask_of(y_pred)` marks as padding. A metric class must apply `sample_weight`."
 )
 
 
@@ -99,7 +99,7 @@ def _try(figure: Any, batch: Batch, true_shape: list[int], pred_shape: list[int]
         wanted = figures_of(partial(_on_steps_alone, figure), np.ones(_STEPS, bool), BY_STEP)
         if wanted and found and trial.agree(found, wanted, tolerance):
             return BY_STEP
-    raise PaddingError(f"In a trial, padding changed {figure.name!r}. {_REMEDY}")
+    raise PaddingError(f"On random inputs, padding changed {figure.name!r}. {_REMEDY}")
 
 
 def _alone(figure: Any, batch: Batch) -> Any:

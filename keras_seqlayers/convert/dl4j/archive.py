@@ -39,8 +39,8 @@ def read_entries(path: Path) -> dict[str, bytes]:
         if name in entries and (name == _PREPROCESSOR or entries[name].startswith(_JAVA_OBJECT)):
             raise GraphImportError(
                 f"The entry {name} is a serialised Java object, which is never loaded, and the "
-                "model expects data that it has prepared. Delete the entry from a copy of the zip, "
-                "and prepare the data in the same way yourself."
+                "model expects data that this object has prepared. Delete the entry from a copy of "
+                "the zip, and prepare the data in the same way yourself."
             )
     return entries
 

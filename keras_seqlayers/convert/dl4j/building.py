@@ -42,8 +42,8 @@ def loaded(layer: _Layer, part: Part, x: Any, weights: list[np.ndarray]) -> _Lay
     """`layer`, built for `x` with the weights of `part`."""
     if not isinstance(layer, keras.layers.Embedding) and x.shape[-1] != part.sizes[0]:
         raise RefusedError(
-            f"it declares {part.sizes[0]} inputs and is given {x.shape[-1]}. Get a copy of the "
-            "file that Deeplearning4j runs."
+            f"it declares {part.sizes[0]} inputs and is given {x.shape[-1]}. The file is damaged, "
+            "so get a copy that Deeplearning4j can load."
         )
     layer.build(x.shape)
     layer.set_weights(weights)

@@ -164,7 +164,9 @@ class Upgrade(Records):
 
     def _check_windows(self, entry: Entry, kind: str, config: dict[str, Any]) -> None:
         if config.get("interpolation", "nearest") != "nearest":
-            raise entry.refusal("interpolates, which its releases have done in different ways")
+            raise entry.refusal(
+                "interpolates, which different releases of Keras did in different ways"
+            )
         if self.writer.is_theano and kind in WINDOWS and config["padding"] == "same":
             sizes, strides = (
                 keras.tree.flatten(config.get(k, 0)) for k in ("kernel_size", "strides")

@@ -140,7 +140,9 @@ class Graph:
         kind, x, mask = type(layer).__name__, flows[0], flows[0].mask
         masks = [each.mask for each in flows if each.mask is not None]
         if masks and kind == "Softmax" and self.writer.number >= (2, 4):
-            raise entry.refusal("gets a mask, which its releases have applied in different ways")
+            raise entry.refusal(
+                "gets a mask, which different releases of Keras applied in different ways"
+            )
         if masks and kind in ATTENTION:
             kwargs["mask"] = [each.mask for each in flows[:2]]
         if masks and kind == "GlobalAveragePooling1D":
@@ -170,8 +172,8 @@ class Graph:
         is_dropped = entry.kind.endswith("Lambda") and not entry.config.get("mask")
         if is_masked and entry.kind == "Lambda" and not (is_dropped or layer.supports_masking):
             raise entry.refusal(
-                "has a `mask` function, which its stand-in lacks",
-                "Stand in for it with `keras.layers.Lambda(function, mask=...)`.",
+                "has a `mask` function, which its replacement in `custom_objects` lacks",
+                "Replace it with `keras.layers.Lambda(function, mask=...)`.",
             )
         keeps_mask = layer.supports_masking and not is_dropped
         made = tree.flatten(layer.compute_mask(x, mask) if keeps_mask else None)
@@ -206,7 +208,8 @@ class Graph:
             return [Flow(y, x.mask) for y in tree.flatten(layer(x.exact, **kwargs))]
         if x.tensor.shape[0] is not None or self.writer.version == "2.1.6-tf":
             raise entry.refusal(
-                "has masks, which at this version or a fixed batch size were not run in one way",
+                "uses masks, which Keras treated differently in tf.keras 2.1.6 and with a fixed "
+                "batch size",
                 "Load it in Keras 2.2 or later, with a batch size of None, and save it again.",
             )
         gives_mask = is_nested and self.writer.distributes_masks

@@ -95,7 +95,7 @@ def _input(entry: Entry, model: Entry, upgrade: Upgrade) -> tuple[str, keras.Ker
     if shape is None or config.get("ragged") or config.get("sparse"):
         raise entry.refusal(
             "does not give the shape of a dense input",
-            "Start the model with an `Input` in its own Keras, and save it again.",
+            "Start the model with an `Input` in the Keras that wrote the file, and save it again.",
         )
     name = entry.name if entry.kind == "InputLayer" else f"{entry.name}_input"
     dtype = config.get("input_dtype") or config.get("dtype")

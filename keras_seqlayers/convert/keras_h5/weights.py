@@ -22,8 +22,8 @@ from keras_seqlayers.convert.layered import reading
 Arrays = list[np.ndarray]
 
 _MISMATCH = (
-    "If the file is damaged, or its weights are not this model's, get the right one. If its own "
-    "Keras loads it, please report this."
+    "If the file is damaged, or its weights are not this model's, get the right one. If the Keras "
+    "that wrote it can load it, please report this."
 )
 
 
@@ -180,8 +180,9 @@ def _shares(entry: Entry, owners: list[_Owner], group: list[Stored]) -> list[lis
             return shares
     if entry.holds_frozen:
         raise entry.refusal(
-            "has frozen layers, and the names of its weights do not show whose they are",
-            "Load it in its own Keras, make all layers trainable, and save it again.",
+            "has frozen layers, and the names of its weights do not show which layer each belongs "
+            "to",
+            "Load it in the Keras that wrote it, make all layers trainable, and save it again.",
         )
     fixed = [sum(not v.trainable for taker in o.takers for v in taker.variables) for o in owners]
     remaining = iter(group)

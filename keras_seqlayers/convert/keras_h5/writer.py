@@ -21,8 +21,8 @@ class Writer:
             )
         if self.backend not in ("tensorflow", "theano"):
             raise GraphImportError(
-                f"The file is from the backend {self.backend!r}. Load it in its own Keras, on "
-                "TensorFlow, and save it again."
+                f"The file is from the backend {self.backend!r}. Load it in the Keras that wrote "
+                "it, with the TensorFlow backend, and save it again."
             )
 
     def __str__(self) -> str:

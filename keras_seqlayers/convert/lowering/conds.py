@@ -41,7 +41,9 @@ def join(predicate: Value, otherwise: Any, then: Any) -> Value:
     """The result of a cond, given those of its two branches."""
     if otherwise == then:
         return then
-    require(isinstance(then, Value) and isinstance(otherwise, Value), "its branches give lists")
+    require(
+        isinstance(then, Value) and isinstance(otherwise, Value), "its branches return tensor lists"
+    )
     condition = scalar(predicate)
     if condition is None:
         require(_is_shortcut(predicate, otherwise, then), "its condition depends on the data")

@@ -34,8 +34,8 @@ _MOST_ADVICE = 10  # finding a cut takes a pass over the graph
 _DEAD = "dead"  # in a branch that is never taken
 _FAILED = "failed"  # behind a node that was refused
 _RANDOM = (
-    "it draws random numbers, and is no plain dropout. If a flag or a rate turns it off, give that "
-    "value in `constants`"
+    "it draws random numbers, and is not an ordinary dropout. If a flag or a rate turns it off, "
+    "give that value in `constants`"
 )
 
 
@@ -274,7 +274,7 @@ def _check(node: Node) -> None:
     if node.op in OPS:
         OPS[node.op].check(node)
     require(not node.is_random, _RANDOM)
-    require(node.op in OPS or node.op in STRUCTURAL_OPS, "this op is not in the table")
+    require(node.op in OPS or node.op in STRUCTURAL_OPS, "this op is not supported")
     if node.op in LOOPS + CONDS and (unknown := sorted(node.attrs.keys() - _CONTROL_ATTRS)):
         raise RefusedError(f"its attribute {unknown[0]!r} is not understood")
 

@@ -53,7 +53,10 @@ def lower_loop(node: Node, inputs: list[Any], used: set[int], scope: str, call: 
         if isinstance(step, Value):
             updates[variables.seen[port]] = step
         else:
-            require(isinstance(step, LoopList) and step.pending, "it passes a list on unwritten")
+            require(
+                isinstance(step, LoopList) and step.pending,
+                "it returns a tensor list that it never writes to",
+            )
             writes[port] = step.pending
     outputs = [element for _, element in writes.values()]
     if measured:
@@ -209,7 +212,7 @@ def _ends(loop: Loop, results: list[Value], written: list[TensorList]) -> list[D
 def _length(fixed: list[Dim]) -> Dim:
     """How many steps the scan takes. The data may stop it sooner."""
     fixed = [size for size in fixed if not sizes.is_measured(size)]
-    require(fixed, "no shape limits its number of steps")
+    require(fixed, "its number of steps is not limited by any tensor's shape")
     length = fixed[0]
     for size in fixed[1:]:
         length = sizes.minimum(length, size)

@@ -123,8 +123,8 @@ def refuse_shared_rates(graph: Graph, off_values: dict[Ref, np.ndarray]) -> None
     used = used_by(graph, graph.outputs) if off_values else ()
     if values := {graph.label(ref): off.tolist() for ref, off in off_values.items() if ref in used}:
         raise OptionsNeededError(
-            f"{next(iter(values))!r} sets a dropout, and the outputs use it in another way too. "
-            "So the model cannot train with one value and predict with another.",
+            f"{next(iter(values))!r} sets the rate of a dropout, and the outputs also use it in "
+            "another way. So the model cannot train with one value and predict with another.",
             f"Pass constants={values}.",
             {"constants": values},
         )

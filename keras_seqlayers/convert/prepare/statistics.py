@@ -184,7 +184,10 @@ def _refuse_per_row(moments: Moments, chosen: dict[Ref, Node]) -> None:
         # If its shape holds for any number of rows, it has pooled them, on whatever axis they were.
         shapes = shape, recorded_shape(moments.graph, ref)
         if not has_free_rows or all(sizes is None or None in sizes for sizes in shapes):
-            raise _refusal(ref.node, f"{chosen[ref].name!r} averages it, though it keeps axis 0")
+            raise _refusal(
+                ref.node,
+                f"{chosen[ref].name!r} averages it, though it may have a value for each row",
+            )
 
 
 def _refuse_unused(moments: Moments, averages: list[Average], history: _History) -> None:
@@ -194,7 +197,8 @@ def _refuse_unused(moments: Moments, averages: list[Average], history: _History)
         is_average = is_passed_over and momentum != 0 and moments.pools_rows(statistic)
         if is_average and history.was_updated(variable):
             raise _refusal(
-                statistic.node, f"its moving average {variable.name!r} does not provably replace it"
+                statistic.node,
+                f"its moving average {variable.name!r} could not be proved to take its place",
             )
 
 
@@ -211,8 +215,8 @@ def _refuse_unexplained(
             if history.was_updated(variable):
                 raise _refusal(
                     by_subject[subject],
-                    f"{variable.name!r} keeps track of the same tensor, though not provably as "
-                    "that statistic's moving average",
+                    f"{variable.name!r} keeps track of the same tensor, but could not be proved "
+                    "to be that statistic's moving average",
                 )
 
 

@@ -51,7 +51,7 @@ def refuse_unportable(graph: Graph) -> None:
         raise GraphImportError(problem)
     error = CutNeededError(
         f"{problem} The model has to leave that part to your own code.",
-        f"Cut around it with {cut}.",
+        f"To import the rest, pass {cut}.",
         cut._asdict(),
     )
     kept = {node.name for node in graph.upstream(outputs, stop=is_foreign)}
@@ -63,7 +63,10 @@ def refuse_unportable(graph: Graph) -> None:
 def _problem(graph: Graph, cause: Node) -> str:
     example = f"{cause.name!r} ({cause.op})"
     if _handles_text(graph, cause):
-        return f"Strings and lookup tables, such as {example}, are not portable."
+        return (
+            f"Strings and lookup tables, such as {example}, are not portable: only TensorFlow can "
+            "run them."
+        )
     if cause.op in _FOREIGN_OPS:
         return f"{example} is not portable: only TensorFlow can run it."
     return f"{example} is not portable: it selects by a mask, so its shape depends on the data."

@@ -94,8 +94,8 @@ def latest_beside(graph_file: Path) -> Prefix | None:
 def no_graph(prefix: Prefix) -> GraphImportError:
     return GraphImportError(
         f"A checkpoint holds only weights, and {prefix.name}.meta, which has its graph, is "
-        "missing. Give the graph's file, with this as its `checkpoint` (--checkpoint). "
-        "TensorFlow 2 writes none: export a SavedModel there instead."
+        "missing. Give the graph's file, with this as its `checkpoint` (--checkpoint). TensorFlow "
+        "2 writes no .meta file, so export a SavedModel from it instead."
     )
 
 

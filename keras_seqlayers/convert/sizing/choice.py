@@ -109,7 +109,7 @@ def _already_open(graph: Graph, fixed: dict[InputAxis, int]) -> Sized:
     lowered = lower(_with_sizes(graph, dict.fromkeys(fixed)))
     at_file = {_symbol(graph, *each): size for each, size in fixed.items()}
     if (node := next(built_in.fixers(graph, lowered, at_file), None)) is not None:
-        raise RefusedError(f"{node!r} may be right at no other")
+        raise RefusedError(f"{node!r} may be right only at the file's size")
     sized = _folded(lowered)
     for (index, axis), size in fixed.items():
         sized.note(_any_size(axis, size), [sized.inputs[index]])
@@ -143,12 +143,12 @@ def _free_rows(sized: Sized, axes: dict[int, int], is_asked: bool) -> None:
     size = sized.inputs[0].shape[axes[0]] if 0 in axes else 0
     for index, x in enumerate(sized.inputs):
         if index not in axes or x.shape[axes[index]] != size or not size:
-            raise FixedSizeError(x, "has another number of them")
+            raise FixedSizeError(x, "has a different number of rows from the other inputs")
     inputs, outputs = free_rows(sized.inputs, sized.outputs, list(axes.values()))
     rows = partial_runs.located(size, inputs, outputs) if isinstance(size, int) else None
     # By default `predict` must be able to join the results of its batches.
     if not rows or not (is_asked or all(axis.inner is None for axis in rows.outputs.values())):
-        raise RefusedError("an output holds them out of order")
+        raise RefusedError("an output holds the rows out of order")
     sized.inputs, sized.outputs = [x.value for x in inputs], [y.value for y in outputs]
     sized.sizing = replace(sized.sizing, rows=rows)
     sized.note(f"Takes any number of rows, where the file has {size}", sized.inputs)

@@ -46,7 +46,9 @@ class FreeSteps(Sweep):
 
     def along(self, value: Value, args: list[Freed], axes: list[tuple[int, int]]) -> Freed:
         if not all(is_whole(args[index].places[axis]) for index, axis in axes):
-            raise FixedSizeError(value, "works along an axis that holds it and another size")
+            raise FixedSizeError(
+                value, "works along an axis in which the steps are merged with another axis"
+            )
         (index, axis), new = axes[0], [arg.value for arg in args]
         steps = value.args[index].shape[axis], new[index].shape[axis]
         if value.op == "element":
@@ -91,7 +93,7 @@ class FreeSteps(Sweep):
             for axis, size in enumerate(old.shape):
                 is_summed = destination(value, index, Place(axis)) is AxisOutcome.POOLED
                 if is_summed and size == steps[0] and axis not in args[index].places:
-                    raise FixedSizeError(value, f"has weights for just {size}")
+                    raise FixedSizeError(value, f"has weights for just {size} steps")
         self.counts.of.setdefault(value, steps)
         return Freed(build.rebuild(value, [arg.value for arg in args]), {})
 
@@ -133,7 +135,9 @@ def _position(user: Value, index: Dim, steps: Dim) -> int:
             return -1
         if is_near_an_end(index, steps):
             return index
-    raise FixedSizeError(user, f"uses step {index}, which may be counted from either end")
+    raise FixedSizeError(
+        user, f"uses step {index}, which could mean a fixed index or a share of the length"
+    )
 
 
 def _slice(value: Value, x: Value, steps: Dim) -> Freed:

@@ -73,7 +73,9 @@ class Stretcher:
         line = [-1 if other == axis else 1 for other in range(value.rank)]
         counts_up = np.all(data == np.arange(data.shape[axis]).reshape(line))
         if not (self.are_steps and counts_up and is_whole(place)):
-            raise FixedSizeError(value, f"holds its own values for each of {data.shape[axis]}")
+            raise FixedSizeError(
+                value, f"holds different values for each of its {data.shape[axis]} positions"
+            )
         steps = build.cast(build.arange(shape[axis]), value.dtype)
         return build.broadcast_to(build.reshape(steps, with_size(line, axis, shape[axis])), shape)
 

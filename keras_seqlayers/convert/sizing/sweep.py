@@ -73,7 +73,9 @@ class Sweep(Follower):
         if place.axis not in arg.places:
             return Freed(self.stretch(arg.value, place, size), arg.places | {place.axis: place})
         if arg.places[place.axis] != place:
-            raise FixedSizeError(user, "joins tensors that hold it in different orders")
+            raise FixedSizeError(
+                user, "joins tensors in which that axis is merged with others in different orders"
+            )
         return arg
 
     def _op(self, value: Value, args: list[Freed]) -> Freed:
@@ -107,7 +109,7 @@ class Sweep(Follower):
         for place in x.places.values():
             moved = destination(value, 0, place)
             if not isinstance(moved, Place) or moved.axis in places:
-                raise FixedSizeError(value, "reshapes it in a way that fits no other size")
+                raise FixedSizeError(value, "reshapes that axis in a way that fits no other size")
             places[moved.axis], by_axis[moved.axis] = moved, spread(moved, x.size_at(place))
         return Freed(build.reshape(x.value, resized(value.shape, by_axis)), places)
 

@@ -103,7 +103,7 @@ def _terms(dim: Dim) -> dict[Monomial, int]:
 def _from_terms(terms: Mapping[Monomial, int]) -> Dim:
     terms = {monomial: factor for monomial, factor in terms.items() if factor}
     if max(len(terms), *map(len, terms), 0) > _MAX_TERMS:
-        raise RefusedError("its shape arithmetic is too intricate")
+        raise RefusedError("its shape arithmetic is too complex to analyse")
     return Size(terms) if terms.keys() - {()} else terms.get((), 0)
 
 

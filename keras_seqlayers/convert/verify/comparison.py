@@ -21,8 +21,8 @@ from keras_seqlayers.convert.verify.resized import Expected, PartialReference, o
 # Unknown sizes by axis, batch first. No two are equal, so that a swap of axes cannot pass.
 _SIZES = ((3, 12, 8), (5, 7, 6))
 _AT_OTHER_SIZES = (
-    "That is at sizes that the file does not have, against its runs on the parts. Give the file's "
-    "own sizes in `inputs`, and please report it as a fault of the importer."
+    "The data has sizes that the file does not take, so TensorFlow was run on it piece by piece. "
+    "Give the file's own sizes in `inputs`, and please report it as a fault of the importer."
 )
 
 

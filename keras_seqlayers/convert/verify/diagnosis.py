@@ -39,10 +39,10 @@ class Diagnosis:
         for nudged in ["inputs"] * has_floats + ["weights"]:
             if (drift := self._drift(index, nudged)) * _ROUNDINGS >= gap and np.isfinite(gap):
                 return (
-                    f"That is no sign of a fault: TensorFlow's own result moves by {drift:.3g} "
-                    f"when the last bit of the {nudged} changes, so no other program can "
-                    "reproduce it. Check on real or shorter inputs with `data` (--data), or on an "
-                    "earlier output, or skip the check (--no-verify)."
+                    "That is no sign of a fault in the import: TensorFlow's own result moves by "
+                    f"{drift:.3g} when the last bit of the {nudged} changes, so no other program "
+                    "can reproduce it. Check on real or shorter inputs with `data` (--data), or on "
+                    "an earlier output, or skip the check (--no-verify)."
                 )
         culprit = self._first_to_differ(output)
         return (

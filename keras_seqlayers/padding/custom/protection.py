@@ -226,7 +226,8 @@ class Protection:
                 mask = run.mask(inside.timelines[axis])
             else:
                 raise self.site.refusal(
-                    "it changes the number of steps, and does not say which of them are real",
+                    "it changes the number of steps, and has no mask that says which of the new "
+                    "steps are padding",
                     "It must keep the length, or give its output a mask with `compute_mask`.",
                 )
             if timeline.parts and self.packs:

@@ -46,9 +46,9 @@ _REMEDY = (
     f"take a `mask` argument or call `mask_of`. {END_THE_MASK}"
 )
 _STATE_THE_VALUE = (
-    "It finds its padding itself, and so cannot be given the real steps alone. Pass "
-    "`mask_value={value}` to `from_keras`, or to a `MaskZero` around it. If it mixes steps with "
-    "ops of its own, leave out those that `mask_of` masks."
+    "It masks its own input, so the padding cannot be removed before it runs. Pass "
+    "`mask_value={value}` to `from_keras`, or to a `MaskZero` around it. If its own ops combine "
+    "steps, make them leave out the steps that `mask_of` marks as padding."
 )
 
 
@@ -121,11 +121,15 @@ class _Trial:
             remedy = _REMEDY
             if self.found and self.padding_value is not None:
                 remedy = _STATE_THE_VALUE.format(value=self.padding_value)
-            raise self.site.refusal("in a trial, padding changed its result or its loss", remedy)
+            raise self.site.refusal(
+                "on random inputs, padding changed its result or its loss", remedy
+            )
         return self._step(
             predicts,
             Needs.WRAPPER,
-            self.site.refusal("in a trial, padding changed what it computes in training", _REMEDY),
+            self.site.refusal(
+                "on random inputs, padding changed what it computes in training", _REMEDY
+            ),
         )
 
     def _protections(self, base: Protection) -> Iterator[Protection]:

@@ -62,7 +62,7 @@ def _common(site: Site, column: list[tuple[Spec, int]]) -> Axis:
         return max(batches, key=lambda batch: isinstance(batch, StepRows), default=None)
     if batches or len({timeline.depth for timeline in timelines}) > 1:
         raise site.refusal(
-            "the time axis of one argument meets another axis of the other",
+            "it combines the time axis of one input with a different axis of another",
             "Transpose one of them, or check the `data_format` of the layers before.",
         )
     # What has no mask, such as a table of positions, lines up with the steps where they lie.
@@ -72,8 +72,8 @@ def _common(site: Site, column: list[tuple[Spec, int]]) -> Axis:
     for spec in unmasked:
         if spec.layout.mixed_by:
             raise site.refusal(
-                f"it joins a masked sequence with one that has no mask, whose padding "
-                f"{spec.layout.mixed_by} has already mixed in",
+                "it joins a masked sequence with one that has no mask, in which "
+                f"{spec.layout.mixed_by} has already mixed padding with real steps",
                 "Give that sequence the mask too, as in `MaskZero(layer, None)(x, mask=mask)`.",
             )
     grids = list(dict.fromkeys(timeline.grid for timeline in timelines))
@@ -94,7 +94,7 @@ def packed(site: Site, layout: Layout, axes: Sequence[int]) -> Layout:
     timelines = {axis: layout.timelines[axis] for axis in axes if axis in layout.timelines}
     if timelines and layout.is_nested:
         raise site.refusal(
-            "it mixes steps under a nested mask",
+            "it combines the steps of a sequence of sequences",
             "Put it in `TimeDistributedFF`, which gives it one sequence at a time.",
         )
     return layout.at({axis: timeline.packed for axis, timeline in timelines.items()})

@@ -20,7 +20,8 @@ from keras_seqlayers.padding.plan.timelines import Layout, Timeline
 from keras_seqlayers.types import Shape, Tensor
 
 END_THE_MASK = (
-    "To let it see zeros there instead, put `MaskZero(mask_value=None, keep_mask=False)` before it."
+    "If it should instead treat the padding as real steps of zeros, put `MaskZero(mask_value=None, "
+    "keep_mask=False)` before it."
 )
 
 

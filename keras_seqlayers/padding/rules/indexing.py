@@ -92,7 +92,10 @@ def _sliced(site: Site, timeline: Timeline, item: slice) -> Timeline:
         return timeline.flipped.packed
     forwards = _forwards(item)
     if (forwards.start or 0) < 0 < (forwards.stop or 0):
-        raise site.refusal(f"the slice {item} may hold more steps of a row than of the batch")
+        raise site.refusal(
+            f"the slice {item} counts its start from the end and its stop from the start, so a "
+            "short row may keep more steps than the padded batch does"
+        )
     return Timeline(grid=Grid()).packed
 
 

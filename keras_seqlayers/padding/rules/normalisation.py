@@ -90,7 +90,9 @@ def groups(site: Site) -> Step:
     layer, layout = site.op, Layout(site.x.layout.axes)
     channels = layer.axis % layout.rank
     if layout.batch_axis != 0 or layout.axes[channels]:
-        raise site.refusal("it takes time or the batch for its channels", "Check its `axis`.")
+        raise site.refusal(
+            "its channel axis is the time axis or the batch axis", "Check its `axis`."
+        )
     if not layout.timelines:
         return unchanged(site)
 

@@ -63,7 +63,7 @@ def reduction(site: Site) -> Step:
     kind, op = type(site.op).__name__, site.op
     axes = site.axes(op.axes if kind == "Moments" else op.axis)
     if kind.startswith("Arg") and (len(axes) > 1 or site.x.layout.batch_axis in axes):
-        raise site.refusal("it counts positions across padding")
+        raise site.refusal("the index that it returns would count padded steps")
     return _reduce(site, kind, axes, getattr(op, "keepdims", False))
 
 

@@ -45,7 +45,10 @@ def reshape(site: Site) -> Step:
     is_flatten = not hasattr(site.op, "target_shape") and len(new) == 2
     if -1 not in target[1:] or (is_flatten and None not in old[1:]):
         return sees_zeros(site, layout.rows_only(len(new)))
-    raise site.refusal("it interleaves steps with another axis", "Bring time to the front first.")
+    raise site.refusal(
+        "it interleaves steps with another axis",
+        "Move the time axis to axis 1 first, as with `keras.layers.Permute`.",
+    )
 
 
 def _regroup(site: Site, axis: int, place: int) -> Step:

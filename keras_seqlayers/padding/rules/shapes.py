@@ -87,7 +87,9 @@ def pad(site: Site) -> Step:
     if site.op.mode != "constant":
         return _mirrored(site, axes[0], widths)
     if not isinstance(value or 0, int | float):
-        raise site.refusal("only a number can be added at each row's own ends")
+        raise site.refusal(
+            "it pads with a tensor, and only a fixed number can be added at the ends of each row"
+        )
 
     def run(call: Call, layout: Layout) -> Tensor:
         return call(call.run.fill(call.x, layout, value or 0))

@@ -30,7 +30,9 @@ def each_pixel_or_token(site: Site) -> Step:
     if not layout.timelines:
         return whole_rows(site)
     if mode not in ("int", "one_hot") or len(site.specs) > 1:
-        raise site.refusal("it counts over its steps, or crosses them")
+        raise site.refusal(
+            "its `output_mode` combines the steps of a row, or it has several inputs"
+        )
     added = [None] * (site.ranks[0] - layout.rank)
     return Step([layout.select([*range(layout.rank), *added])], needs=Needs.NOTHING)
 

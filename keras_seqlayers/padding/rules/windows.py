@@ -33,13 +33,14 @@ def _along(site: Site) -> _Along | None:
     is_first = (data_format or keras.config.image_data_format()) == "channels_first"
     spatial = list(range(1 + is_first, site.x.rank - 1 + is_first))
     if any(spec.layout.is_padded for spec in site.specs[1:]):
-        raise site.refusal("its kernel has padding")
+        raise site.refusal("its kernel is itself a padded sequence")
     require_axes(site, site.x, 0, spatial)
     found = [axis for axis in spatial if axis in site.x.layout.timelines]
     if len(found) > 1:
         raise site.refusal(
             "it slides along two axes that have padding",
-            "Put a layer for one of them in `TimeDistributedFF`.",
+            "Use a layer that slides along the inner axis only, and wrap it in "
+            "`TimeDistributedFF`.",
         )
     return _Along(found[0], spatial.index(found[0])) if found else None
 

@@ -26,8 +26,9 @@ from keras_seqlayers.padding.unwrapped.upstream import Followed, followed, judge
 from keras_seqlayers.types import Shape, Tensor
 
 _REMEDY = (
-    "Make the model a `keras_seqlayers.Model`: subclass that, or convert a Sequential or "
-    "Functional model with `from_keras`. Or wrap it, as in `MaskZero(model, mask_value=None)`."
+    "Subclass `keras_seqlayers.Model` instead of `keras.Model`, or convert a Sequential or "
+    "Functional model with `from_keras`. You can also wrap the model, as in `MaskZero(model, "
+    "mask_value=None)`."
 )
 _judged: weakref.WeakKeyDictionary[Any, dict[str, list[Followed]]] = weakref.WeakKeyDictionary()
 
@@ -69,8 +70,8 @@ def refuse_lost_mask(name: str, x: Tensor, grid: Shape, finder: Any = None) -> N
     if grid in _given.get(id(tensors[0]), ()) and grid[1] != 1:
         raise PaddingError(
             f"The sequence that reaches {name} has no mask, though an earlier layer was given a "
-            "mask or lengths for as many steps. Give this one a `mask` too, which is all true if "
-            "it has no padding."
+            "mask or lengths for a sequence of the same length. Pass a `mask` here too. If there "
+            "is no padding, pass one that is all true."
         )
     if finder is not None:
         others = (part for part in internals.sublayers(outermost) if part is not finder)

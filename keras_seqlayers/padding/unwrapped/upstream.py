@@ -28,12 +28,12 @@ from keras_seqlayers.padding.plan.timelines import GIVEN, Grid, Layout, Timeline
 from keras_seqlayers.padding.planner import Planner
 
 _REMEDY = (
-    "Wrap it, as in `MaskZero(layer, mask_value=None)`, or convert the model with `from_keras`. "
-    + END_THE_MASK
+    "Wrap that layer, as in `MaskZero(layer, mask_value=None)`, or convert the model with "
+    "`from_keras`. " + END_THE_MASK
 )
 _NESTED_REMEDY = (
-    "Wrap the nested model, and any layer named before it, as in `MaskZero(nested, "
-    f"mask_value=None)`, or convert the whole model with `from_keras`. {END_THE_MASK}"
+    "Wrap the nested model, as in `MaskZero(nested, mask_value=None)`, and also the layer that is "
+    f"the cause if it lies outside. Or convert the whole model with `from_keras`. {END_THE_MASK}"
 )
 _LOST = "its mask is lost on the way"
 _wired: weakref.WeakKeyDictionary[Timeline, keras.KerasTensor] = weakref.WeakKeyDictionary()
@@ -115,7 +115,7 @@ def _judge(
         gets_masks = gets_masks or _has_looked_back(node) or any(x.carriers for x in lacks)
         missed |= lacks
     if plan.step.needs is Needs.WRAPPER and (padded or makes_masks(plan.site)):
-        leak = leak or f"{describe(node.op)} mixes it with real steps"
+        leak = leak or f"{describe(node.op)} mixes the padding with real steps"
     elif plan.step.needs is Needs.KERAS_MASK and not gets_masks:
         leak = leak or f"{describe(node.op)} does not get the mask"
     results = []
@@ -247,7 +247,9 @@ def judge_call(op: Any, inputs: Any) -> list[Followed]:
     plan = Planner(lambda _: None, is_unwrapped=True).plan(op, [inputs], {})
     if (graph := internals.graph_of(op)) is None or plan.step.visits is None:
         leak = (
-            f"{describe(op)} mixes it with real steps" if plan.step.needs is Needs.WRAPPER else None
+            f"{describe(op)} mixes the padding with real steps"
+            if plan.step.needs is Needs.WRAPPER
+            else None
         )
         return [Followed(layout, leak=leak) for layout in plan.gives]
     given = [spec and Followed(spec.layout, True) for spec in internals.flat_inputs(graph, inputs)]

@@ -62,7 +62,7 @@ def _sized(size: Value) -> TensorList:
     ignores=[*_HINTS, "clear_after_read", "identical_element_shapes", "tensor_array_name"],
 )
 def tensor_array(size: Value, *, dynamic_size: bool) -> list[TensorList]:
-    require(not dynamic_size or scalar(size) in (0, 1), "it both has a size and grows")
+    require(not dynamic_size or scalar(size) in (0, 1), "its array has a fixed size and also grows")
     return [TensorList(None) if dynamic_size else _sized(size)] * 2
 
 
@@ -143,5 +143,8 @@ def stack(items: TensorList, _: Value) -> Value:
 
 @op("TensorListLength")
 def list_length(items: TensorList) -> Value:
-    require(items.size is not None or not isinstance(items, LoopList), "its list is still growing")
+    require(
+        items.size is not None or not isinstance(items, LoopList),
+        "it asks for the length of a list that its loop is still adding to",
+    )
     return constant(items.length)

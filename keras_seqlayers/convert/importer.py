@@ -79,9 +79,9 @@ def import_tf_graph(
         constants=constants,
         signature=signature,
     )
-    graph, changes, loose = prepared.graph, prepared.ledger.changes, prepared.constants
+    graph, changes, unused = prepared.graph, prepared.ledger.changes, prepared.constants
     del prepared  # with the file's other nodes
-    model, _ = convert_graph(graph, changes, loose, batch_first=batch_first)
+    model, _ = convert_graph(graph, changes, unused, batch_first=batch_first)
     return model
 
 

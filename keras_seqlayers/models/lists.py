@@ -12,7 +12,7 @@ from keras_seqlayers import internals
 from keras_seqlayers.lstm.accelerators import expecting_rows
 from keras_seqlayers.models import accelerators, batching, traits
 from keras_seqlayers.models.data import Data, Sizes
-from keras_seqlayers.models.step import Padded, SameLength, Step, map_padded, padded_in
+from keras_seqlayers.models.step import Padded, SameLength, StepContext, map_padded, padded_in
 from keras_seqlayers.padding.custom.sandbox import leaving_no_trace
 from keras_seqlayers.padding.errors import PaddingError
 from keras_seqlayers.padding.masks import real_steps
@@ -38,7 +38,7 @@ class Job:
         self.pads = self.masked and (scored or not traits.overrides(model, "predict_step"))
         sizes = batching.FewSizes(1 if model.jit_compile else 2, traits.takes_any_length(model))
         self.sizes: Sizes = sizes if self.pads else batching.exact_size
-        self.rehearsal = Step(model)
+        self.rehearsal = StepContext(model)
         if scored or sum(bool(x.time_axes) for x in data.inputs) > 1 or not model.built:
             self._check()
 
@@ -154,7 +154,7 @@ class Job:
         example = self.batch(
             np.argsort(self.lengths)[[len(self.data) // 2] * self.model.rows_needed]
         )
-        step = Step(self.model)
+        step = StepContext(self.model)
         try:
             self.rehearsal = step = self.model._rehearse(example, step, self.scored)
         except Exception as error:  # each backend has its own kinds
@@ -170,7 +170,7 @@ class Job:
             ) from error
         self._check_lengths(step)
 
-    def _check_targets_have_steps(self, step: Step) -> None:
+    def _check_targets_have_steps(self, step: StepContext) -> None:
         (output, *others), target = step.outputs[-1], tree.flatten(self.data.parts[1])[0]
         real = real_steps.noted(output)
         if others or target is None or target.time_axes or not (real and real.masks):
@@ -181,7 +181,7 @@ class Job:
                 "row. Pass `return_sequences=False` to the last recurrent layer, or pool the steps."
             )
 
-    def _check_lengths(self, step: Step) -> None:
+    def _check_lengths(self, step: StepContext) -> None:
         for demand in dict.fromkeys(step.demands):
             self._check_length(demand)
 

@@ -57,7 +57,7 @@ class SameLength(NamedTuple):
 
 
 @dataclass
-class Step:
+class StepContext:
     """What a model's call, its loss and its metrics know of the step that they are part of.
 
     Attributes:
@@ -74,7 +74,7 @@ class Step:
     needs_mixed_batches: bool = False
     _unpacked: list[Padded] = field(default_factory=list)
 
-    def __enter__(self) -> "Step":
+    def __enter__(self) -> "StepContext":
         self._token = _current.set(self)
         return self
 
@@ -110,9 +110,9 @@ class Step:
         if real := real_steps.noted(source):
             real_steps.note(tensor, real)
 
-    def findings(self) -> "Step":
+    def findings(self) -> "StepContext":
         """What holds for every step on such data, without the tensors."""
-        return Step(None, demands=self.demands, needs_mixed_batches=self.needs_mixed_batches)
+        return StepContext(None, demands=self.demands, needs_mixed_batches=self.needs_mixed_batches)
 
     def demand_length(self, target: Tensor, axis: int, output: Tensor, its_axis: int) -> None:
         """Notes that a target has the steps of one of the model's outputs."""
@@ -133,8 +133,8 @@ class Step:
         return column, next(a for a, its in self._unpacked[column].masks.items() if its is mask)
 
 
-_current: ContextVar[Step | None] = ContextVar("step", default=None)
+_current: ContextVar[StepContext | None] = ContextVar("step", default=None)
 
 
-def current_step() -> Step | None:
+def current_step() -> StepContext | None:
     return _current.get()

@@ -16,7 +16,7 @@ from keras_seqlayers.models.accelerators import with_one_trace
 from keras_seqlayers.models.columns import Column
 from keras_seqlayers.models.data import read_data
 from keras_seqlayers.models.lists import Job
-from keras_seqlayers.models.step import Padded, Step, current_step, map_padded
+from keras_seqlayers.models.step import Padded, StepContext, current_step, map_padded
 from keras_seqlayers.models.traits import overrides
 from keras_seqlayers.models.trimming import trimming_job
 from keras_seqlayers.padding.masks import real_steps
@@ -91,7 +91,7 @@ class Trainer(internals.Hooks, keras.Model):
         def run(*arguments: Any) -> Any:
             *state, given = arguments
             sink = None if kind == "predict" else self._fault.note
-            with Step(self) as step, faults.label_faults_to(sink):
+            with StepContext(self) as step, faults.label_faults_to(sink):
                 data = step.unpack(given)
                 if kind == "train" and self._class_weight is not None:
                     data = self._with_class_weights(step, data)
@@ -103,7 +103,7 @@ class Trainer(internals.Hooks, keras.Model):
         run.own_step = method  # type: ignore[attr-defined]
         return run
 
-    def _with_class_weights(self, step: Step, data: Any) -> Any:
+    def _with_class_weights(self, step: StepContext, data: Any) -> Any:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
         class_weight = targets.check_class_weight(self._class_weight, weights) or {}
         if (graph := internals.graph_of(self)) is None and "output" not in self.trial_findings:
@@ -114,10 +114,12 @@ class Trainer(internals.Hooks, keras.Model):
         step.derive(weights, y)
         return x, y, weights
 
-    def _rehearse(self, batch: Any, step: Step | None = None, scored: bool = True) -> Step:
+    def _rehearse(
+        self, batch: Any, step: StepContext | None = None, scored: bool = True
+    ) -> StepContext:
         """Traces a step on a batch's shapes, which builds all parts and shows their demands."""
         sizes = tree.traverse(_fixed_sizes, batch)
-        key, step = ("step", scored, repr(sizes)), step or Step(self)
+        key, step = ("step", scored, repr(sizes)), step or StepContext(self)
 
         def score(data: Any) -> None:
             with step:
@@ -314,7 +316,7 @@ class Trainer(internals.Hooks, keras.Model):
 
     def predict_eagerly(self, x: Any) -> Any:
         """The same without `predict_step`, which a subclass may have changed."""
-        with Step(self) as step:
+        with StepContext(self) as step:
             outputs = self(
                 step.unpack(tree.map_structure(ops.convert_to_tensor, x)), training=False
             )

@@ -8,7 +8,7 @@ import keras
 from keras import layers
 
 from keras_seqlayers import internals
-from keras_seqlayers.models.step import Step
+from keras_seqlayers.models.step import StepContext
 from keras_seqlayers.padding.custom.sandbox import Outcome, Sandbox, in_isolation
 from keras_seqlayers.padding.plan.graphs import nodes_before
 from keras_seqlayers.padding.plan.steps import LAYER_RULES, OP_RULES
@@ -107,7 +107,7 @@ def has_independent_rows(model: Any, training: bool, batches: Callable[[], list[
 
     def first_row(batch: Any) -> Outcome:
         def run() -> Any:
-            with Step(model) as step:
+            with StepContext(model) as step:
                 return model(
                     step.unpack(keras.tree.map_structure(as_tensor, batch)), training=training
                 )

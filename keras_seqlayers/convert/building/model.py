@@ -22,7 +22,7 @@ from keras_seqlayers.types import Tensor
 
 
 @dataclass
-class _Call:
+class _LayerCall:
     inputs: list[Value]
     outputs: list[Value]
     run: Callable[..., Sequence[Tensor]]
@@ -47,7 +47,7 @@ def connect(
         output.name = label.removesuffix(":0") if output.op != "weight" else output.name
     guarded = set() if independent else changed_by_cuts(inputs, outputs)
     batch_size = tensors[0].shape[0] if rows_first else None
-    calls = _Planner(inputs, outputs, masks, names, guarded, batch_size).calls()
+    calls = _LayerMaker(inputs, outputs, masks, names, guarded, batch_size).calls()
     if is_deep(outputs):
         calls = _nest(calls, outputs, names)
     results = _run(calls, dict(zip(inputs, tensors, strict=True)), outputs)
@@ -63,14 +63,16 @@ def _keras_input(value: Value, name: str) -> Tensor:
     return keras.Input(batch_shape=shape, dtype=dtype, name=name)
 
 
-def _run(calls: list[_Call], tensors: dict[Value, Tensor], outputs: list[Value]) -> list[Tensor]:
+def _run(
+    calls: list[_LayerCall], tensors: dict[Value, Tensor], outputs: list[Value]
+) -> list[Tensor]:
     for call in calls:
         results = call.run(*(None if x is ABSENT else tensors[x] for x in call.inputs))
         tensors.update(zip(call.outputs, results, strict=True))
     return [tensors[value] for value in outputs]
 
 
-class _Planner:
+class _LayerMaker:
     def __init__(
         self,
         inputs: list[Value],
@@ -92,7 +94,7 @@ class _Planner:
             ):
                 self.from_data.add(value)
 
-    def calls(self) -> list[_Call]:
+    def calls(self) -> list[_LayerCall]:
         stages = split_into_stages(self.outputs)
         writers: dict[int, ProgramWriter] = {}
         # A weight belongs to the first layer that needs it, which passes it to the others.
@@ -110,7 +112,7 @@ class _Planner:
             for index, stage in enumerate(stages)
         ]
 
-    def _ops(self, writer: ProgramWriter, stage: list[Value], wanted: set[Value]) -> _Call:
+    def _ops(self, writer: ProgramWriter, stage: list[Value], wanted: set[Value]) -> _LayerCall:
         outputs = [value for value in dict.fromkeys([*stage, *writer.stored]) if value in wanted]
         given = set(writer.inputs)
         computed = walk(stage, lambda value: [arg for arg in value.args if arg not in given])
@@ -120,7 +122,7 @@ class _Planner:
             if self.batch_size:
                 options["input_shapes"] = [list(sizes.known(x.shape)) for x in writer.inputs]
         layer = layers.ops_layer(writer, outputs, self.masks, **options)
-        return _Call(
+        return _LayerCall(
             writer.inputs, outputs, lambda *x: tree.flatten(layer(_bare_if_single(list(x))))
         )
 
@@ -131,7 +133,7 @@ class _Planner:
         computed = [value for value in stage if value.op not in VIEWS]
         return (loops or outputs or computed or stage)[-1].name or "ops"
 
-    def _native(self, stage: list[Value]) -> _Call:
+    def _native(self, stage: list[Value]) -> _LayerCall:
         call, *results = stage
         plan, is_first = call.data, call.data not in self.natives
         if is_first:
@@ -143,10 +145,10 @@ class _Planner:
                 layers.fill_native(self.natives[plan], plan)
             return [given[result["index"]] for result in results]
 
-        return _Call(list(call.args), results, run)
+        return _LayerCall(list(call.args), results, run)
 
 
-def _nest(calls: list[_Call], outputs: list[Value], names: Names) -> list[_Call]:
+def _nest(calls: list[_LayerCall], outputs: list[Value], names: Names) -> list[_LayerCall]:
     size = max(MAX_DEPTH // 2, len(calls) // MAX_DEPTH + 1)
     last_use = {x: index for index, call in enumerate(calls) for x in call.inputs}
     last_use |= dict.fromkeys(outputs, len(calls) + size)
@@ -163,6 +165,6 @@ def _nest(calls: list[_Call], outputs: list[Value], names: Names) -> list[_Call]
             list(tensors.values()), _run(part, tensors, given), name=names.claim("block")
         )
         blocks.append(
-            _Call(list(taken), given, lambda *x, block=block: tree.flatten(block(list(x))))
+            _LayerCall(list(taken), given, lambda *x, block=block: tree.flatten(block(list(x))))
         )
     return blocks

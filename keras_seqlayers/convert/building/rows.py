@@ -25,7 +25,7 @@ class BatchAxes:
 def find_rows(inputs: list[Value], outputs: list[Value]) -> BatchAxes:
     order = walk([*inputs, *outputs])
     axes = _input_axes(inputs, order)
-    batch = _Batch(order, axes)
+    batch = _BatchAxis(order, axes)
     independent = not (
         batch.is_fixed
         or batch.track.coupled
@@ -38,7 +38,7 @@ def find_rows(inputs: list[Value], outputs: list[Value]) -> BatchAxes:
 def changed_by_cuts(inputs: list[Value], outputs: list[Value]) -> set[Value]:
     """What a cut of the inputs along axis 0 may change or misplace, once layers are folded."""
     order = walk([*inputs, *outputs])
-    batch = _Batch(order, {x: 0 for x in inputs if x.rank})
+    batch = _BatchAxis(order, {x: 0 for x in inputs if x.rank})
     if batch.is_fixed:
         return set(order)
     found = [value for value in order if batch.is_lost(value) or batch.counts_rows(value)]
@@ -52,7 +52,7 @@ def changed_by_cuts(inputs: list[Value], outputs: list[Value]) -> set[Value]:
     return set(walk(found, causes))
 
 
-class _Size:
+class _AxisSize:
     """An axis's size, which is known by its symbols."""
 
     def __init__(self, order: list[Value], names: Iterable[Dim], same: EqualSymbols) -> None:
@@ -79,14 +79,14 @@ class _Size:
         return bool(self.among(steps))
 
 
-class _Batch:
+class _BatchAxis:
     """The rows that lie along these axes of the inputs."""
 
     def __init__(self, order: list[Value], axes: dict[Value, int]) -> None:
         counts = [x.shape[axis] for x, axis in axes.items()]
         # A fixed batch size may be baked into constants, where nothing marks it.
         self.is_fixed = any(isinstance(count, int) and count != 1 for count in counts)
-        self.size = size = _Size(order, counts, equal_symbols(order, counts))
+        self.size = size = _AxisSize(order, counts, equal_symbols(order, counts))
         # A pattern that is copied for each row is followed too: a reshape may deal it out unevenly.
         copies = {
             value: axis
@@ -141,7 +141,7 @@ def _input_axes(inputs: list[Value], order: list[Value]) -> dict[Value, int]:
     settled = []
     for x, options in tracks.items():
         pairs = zip(options, x.shape, strict=True)
-        scores = [_likeness(track, _Size(order, [dim], same)) for track, dim in pairs]
+        scores = [_likeness(track, _AxisSize(order, [dim], same)) for track, dim in pairs]
         if max(scores):
             axes[x] = scores.index(max(scores))
             settled.append(options[axes[x]])
@@ -153,7 +153,7 @@ def _input_axes(inputs: list[Value], order: list[Value]) -> dict[Value, int]:
     return axes
 
 
-def _likeness(track: Track, size: _Size) -> int:
+def _likeness(track: Track, size: _AxisSize) -> int:
     """2 if loops only run an axis's rows side by side, 1 if some also run along it, else 0."""
     placed = (value for value, place in track.places.items() if isinstance(place, Place))
     if not (any(value.op in ("lstm", "state") for value in placed) or size.counts_rows_of_a_loop):

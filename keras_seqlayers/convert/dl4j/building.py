@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_seqlayers.convert.dl4j.archive import Parameters
 from keras_seqlayers.convert.dl4j.configuration import Part
-from keras_seqlayers.convert.dl4j.forms import Value
+from keras_seqlayers.convert.dl4j.forms import ArrangedTensor
 from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.convert.layered import Records
 
@@ -28,7 +28,7 @@ class Builder(Records):
         super().__init__()
         self.take = parameters.take
         self.name = ""
-        self.values: dict[str, Value] = {}
+        self.values: dict[str, ArrangedTensor] = {}
 
     def named(self, role: str = "") -> str:
         """A free name for a layer that stands for the node, or plays `role` in it."""

@@ -8,7 +8,7 @@ from keras import layers, ops
 from keras_seqlayers.convert.dl4j.activations import activation_of
 from keras_seqlayers.convert.dl4j.building import Builder, loaded, unsupported
 from keras_seqlayers.convert.dl4j.configuration import Part
-from keras_seqlayers.convert.dl4j.forms import Arrangement, Value, require, sequence_form
+from keras_seqlayers.convert.dl4j.forms import ArrangedTensor, Arrangement, require, sequence_form
 from keras_seqlayers.convert.errors import RefusedError
 from keras_seqlayers.layers.time_distributed import TimeDistributedFF
 
@@ -16,10 +16,10 @@ _MATRICES = (Arrangement.VECTOR, Arrangement.ROWS)
 _FEATURES = (*_MATRICES, Arrangement.NCW, Arrangement.NWC)
 
 
-def dense(builder: Builder, part: Part, value: Value) -> Value:
+def dense(builder: Builder, part: Part, value: ArrangedTensor) -> ArrangedTensor:
     forms = [sequence_form(part)] if part.kind == "RnnOutputLayer" else _FEATURES
     x = require(value, *forms)
-    return Value(_dense_layer(builder, part, x, builder.named())(x), value.form)
+    return ArrangedTensor(_dense_layer(builder, part, x, builder.named())(x), value.form)
 
 
 def _dense_layer(builder: Builder, part: Part, x: Any, name: str) -> layers.Dense:
@@ -30,11 +30,11 @@ def _dense_layer(builder: Builder, part: Part, x: Any, name: str) -> layers.Dens
     return loaded(layer, part, x, weights)
 
 
-def activation(builder: Builder, part: Part, value: Value) -> Value:
+def activation(builder: Builder, part: Part, value: ArrangedTensor) -> ArrangedTensor:
     is_by_step = part.kind == "RnnLossLayer"
     x = require(value, *([sequence_form(part)] if is_by_step else _FEATURES))
     function = activation_of(part, has_rows=is_by_step or value.form in _MATRICES)
-    return Value(_activated(x, function, builder.named()), value.form)
+    return ArrangedTensor(_activated(x, function, builder.named()), value.form)
 
 
 def _activated(x: Any, function: Any, name: str) -> Any:
@@ -42,23 +42,25 @@ def _activated(x: Any, function: Any, name: str) -> Any:
     return (function if is_layer else layers.Activation(function, name=name))(x)
 
 
-def dropout(builder: Builder, part: Part, value: Value) -> Value:
+def dropout(builder: Builder, part: Part, value: ArrangedTensor) -> ArrangedTensor:
     return value
 
 
-def time_distributed(builder: Builder, part: Part, value: Value) -> Value:
+def time_distributed(builder: Builder, part: Part, value: ArrangedTensor) -> ArrangedTensor:
     x, inner = require(value, sequence_form(part)), part.inner()
     if inner.kind == "DropoutLayer":
         return value
     if inner.kind == "ActivationLayer":
-        return value._replace(tensor=activation(builder, inner, Value(x, Arrangement.ROWS)).tensor)
+        return value._replace(
+            tensor=activation(builder, inner, ArrangedTensor(x, Arrangement.ROWS)).tensor
+        )
     if inner.kind != "DenseLayer":
         raise unsupported(f"TimeDistributed around {inner.kind}")
     layer = _dense_layer(builder, inner, x, builder.named("step"))
-    return Value(TimeDistributedFF(layer, name=builder.named())(x), value.form)
+    return ArrangedTensor(TimeDistributedFF(layer, name=builder.named())(x), value.form)
 
 
-def embedding(builder: Builder, part: Part, value: Value) -> Value:
+def embedding(builder: Builder, part: Part, value: ArrangedTensor) -> ArrangedTensor:
     is_sequence = part.kind == "EmbeddingSequenceLayer"
     ids = require(value, *((Arrangement.IDS, Arrangement.NCW) if is_sequence else _MATRICES))
     if value.form is not Arrangement.IDS:
@@ -70,10 +72,10 @@ def embedding(builder: Builder, part: Part, value: Value) -> Value:
     y = loaded(layers.Embedding(*part.sizes, name=builder.named()), part, ids, [table])(ids)
     if (function := activation_of(part, has_rows=not is_sequence)) != "linear":
         y = _activated(y, function, builder.named("activation"))
-    return Value(y, sequence_form(part) if is_sequence else value.form)
+    return ArrangedTensor(y, sequence_form(part) if is_sequence else value.form)
 
 
-def convolution(builder: Builder, part: Part, value: Value) -> Value:
+def convolution(builder: Builder, part: Part, value: ArrangedTensor) -> ArrangedTensor:
     x = require(value, sequence_form(part))
     width, stride = int(part.fields["kernelSize"][0]), int(part.fields["stride"][0])
     dilation, margin = int(part.get("dilation", [1])[0]), int(part.get("padding", [0])[0])
@@ -99,7 +101,7 @@ def convolution(builder: Builder, part: Part, value: Value) -> Value:
         use_bias=bool(bias),
         name=builder.named(),
     )
-    return Value(loaded(layer, part, x, [kernel, *bias])(x), value.form)
+    return ArrangedTensor(loaded(layer, part, x, [kernel, *bias])(x), value.form)
 
 
 def _convolution_kernel(builder: Builder, part: Part, width: int) -> np.ndarray:
@@ -119,7 +121,7 @@ def _convolution_kernel(builder: Builder, part: Part, width: int) -> np.ndarray:
     )
 
 
-def global_pooling(builder: Builder, part: Part, value: Value) -> Value:
+def global_pooling(builder: Builder, part: Part, value: ArrangedTensor) -> ArrangedTensor:
     keeps_axis = not part.get("collapseDimensions", True)
     axes, kind = part.get("poolingDimensions", [2]), part.get("poolingType", "MAX")
     if axes != [2] and (axes != [1] or keeps_axis):
@@ -135,4 +137,4 @@ def global_pooling(builder: Builder, part: Part, value: Value) -> Value:
         y = ops.power(ops.sum(ops.power(ops.abs(x), power), 1, keeps_axis), 1 / power)
     else:
         raise unsupported(f"the pooling type {kind}")
-    return Value(y, Arrangement.NCW if keeps_axis else Arrangement.VECTOR)
+    return ArrangedTensor(y, Arrangement.NCW if keeps_axis else Arrangement.VECTOR)

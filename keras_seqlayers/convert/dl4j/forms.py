@@ -24,7 +24,7 @@ class Arrangement(Enum):
     IDS = "(batch, time) ids"
 
 
-class Value(NamedTuple):
+class ArrangedTensor(NamedTuple):
     tensor: keras.KerasTensor
     form: Arrangement
 
@@ -51,7 +51,7 @@ def sequence_form(part: Part) -> Arrangement:
     return {"NCW": Arrangement.NCW, "NWC": Arrangement.NWC}[name]
 
 
-def require(value: Value, *forms: Arrangement) -> keras.KerasTensor:
+def require(value: ArrangedTensor, *forms: Arrangement) -> keras.KerasTensor:
     if value.form not in forms:
         raise RefusedError(
             f"it works on {forms[0].value} and is given {value.form.value}. In Deeplearning4j, "

@@ -10,13 +10,13 @@ import keras
 from keras_seqlayers.convert.dl4j import archive, feed_forward, recurrent, vertices
 from keras_seqlayers.convert.dl4j.building import Builder, unsupported
 from keras_seqlayers.convert.dl4j.configuration import Network, Part, Vertex, read_network
-from keras_seqlayers.convert.dl4j.forms import RECURRENT, Arrangement, Value, input_forms
+from keras_seqlayers.convert.dl4j.forms import RECURRENT, ArrangedTensor, Arrangement, input_forms
 from keras_seqlayers.convert.dl4j.normalizer import Scaling, read_normalizer
 from keras_seqlayers.convert.errors import GraphImportError, RefusedError
 from keras_seqlayers.convert.layered import finished_model, reading
 from keras_seqlayers.models.model import Model
 
-_MAKERS: dict[str, Callable[..., Value]] = {
+_MAKERS: dict[str, Callable[..., ArrangedTensor]] = {
     **dict.fromkeys([*RECURRENT, *recurrent.WRAPPERS], recurrent.recurrent),
     **dict.fromkeys(["DenseLayer", "OutputLayer", "RnnOutputLayer"], feed_forward.dense),
     **dict.fromkeys(["ActivationLayer", "LossLayer", "RnnLossLayer"], feed_forward.activation),
@@ -78,7 +78,7 @@ def _model(
         builder.name = name
         shape = {Arrangement.IDS: (None,), Arrangement.VECTOR: (width,)}.get(form, (None, width))
         dtype = "int32" if form is Arrangement.IDS else "float32"
-        inputs[name] = Value(keras.Input(shape, dtype=dtype, name=builder.named()), form)
+        inputs[name] = ArrangedTensor(keras.Input(shape, dtype=dtype, name=builder.named()), form)
     builder.values = _scaled(builder, inputs, input_scalings)
     for node in network.nodes:
         builder.name = node.name
@@ -111,8 +111,8 @@ def _model(
 
 
 def _scaled(
-    builder: Builder, ends: dict[str, Value], scalings: list[Scaling], invert: bool = False
-) -> dict[str, Value]:
+    builder: Builder, ends: dict[str, ArrangedTensor], scalings: list[Scaling], invert: bool = False
+) -> dict[str, ArrangedTensor]:
     scaled = dict(ends)
     for name, scaling in zip(ends, scalings, strict=False):
         builder.name = name

@@ -7,7 +7,7 @@ from keras import layers
 
 from keras_seqlayers.convert.dl4j.archive import NORMALIZER, JavaStream
 from keras_seqlayers.convert.dl4j.building import Builder
-from keras_seqlayers.convert.dl4j.forms import Arrangement, Value
+from keras_seqlayers.convert.dl4j.forms import ArrangedTensor, Arrangement
 from keras_seqlayers.convert.errors import GraphImportError
 
 _KINDS = ("STANDARDIZE", "MIN_MAX", "MULTI_STANDARDIZE", "MULTI_MIN_MAX")
@@ -22,7 +22,9 @@ class Scaling:
     spread: np.ndarray
     target: tuple[float, float]
 
-    def apply(self, builder: Builder, value: Value, *, invert: bool = False) -> Value:
+    def apply(
+        self, builder: Builder, value: ArrangedTensor, *, invert: bool = False
+    ) -> ArrangedTensor:
         # Deeplearning4j normalises along axis 1, whatever that is.
         if (
             value.form in (Arrangement.NWC, Arrangement.IDS)
@@ -46,7 +48,7 @@ class Scaling:
             x = layer(x)
         effect = "is undone, as by `revertLabels`" if invert else "is applied, so pass raw data"
         builder.note("normalizer", f"The stored normaliser {effect}")
-        return Value(x, value.form)
+        return ArrangedTensor(x, value.form)
 
 
 def read_normalizer(data: bytes, inputs: int, outputs: int) -> tuple[list[Scaling], list[Scaling]]:

@@ -9,7 +9,13 @@ import numpy as np
 from keras_seqlayers.convert.dl4j.activations import activation_of
 from keras_seqlayers.convert.dl4j.building import Builder, loaded, unsupported
 from keras_seqlayers.convert.dl4j.configuration import Part
-from keras_seqlayers.convert.dl4j.forms import RECURRENT, Arrangement, Value, require, sequence_form
+from keras_seqlayers.convert.dl4j.forms import (
+    RECURRENT,
+    ArrangedTensor,
+    Arrangement,
+    require,
+    sequence_form,
+)
 from keras_seqlayers.layers.bidirectional import Bidirectional
 from keras_seqlayers.layers.block_lstm import BlockLSTM
 from keras_seqlayers.layers.last_time_step import LastTimeStep
@@ -20,7 +26,7 @@ WRAPPERS = ("Bidirectional", "LastTimeStep", "MaskZeroLayer")
 _MERGE_MODES = {"ADD": "sum", "AVERAGE": "ave", "CONCAT": "concat", "MUL": "mul"}
 
 
-def recurrent(builder: Builder, part: Part, value: Value) -> Value:
+def recurrent(builder: Builder, part: Part, value: ArrangedTensor) -> ArrangedTensor:
     """A recurrent layer in its wrappers, which Deeplearning4j nests in any order."""
     *wrappers, core = part.nested()
     kinds = [wrapper.kind for wrapper in wrappers]
@@ -47,7 +53,7 @@ def recurrent(builder: Builder, part: Part, value: Value) -> Value:
         x = _checked_padding(builder, masking, mask_value, bool(directions), x)
         # There, the mask reaches the wrapped layer and no later one.
         layer = MaskZero(layer, mask_value, keep_mask=False, name=builder.named())
-    return Value(layer(x), Arrangement.VECTOR if "LastTimeStep" in kinds else value.form)
+    return ArrangedTensor(layer(x), Arrangement.VECTOR if "LastTimeStep" in kinds else value.form)
 
 
 def _checked_padding(

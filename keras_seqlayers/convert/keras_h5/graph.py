@@ -49,7 +49,7 @@ def output_names(model: Entry, count: int) -> list[str]:
     return [f"{x}:{names[:i].count(x)}" if names.count(x) > 1 else x for i, x in enumerate(names)]
 
 
-class Graph:
+class GraphBuilder:
     """Makes each layer once, so that a shared one stays shared."""
 
     def __init__(self, upgrade: Upgrade, weights: Weights, has_masks: bool) -> None:

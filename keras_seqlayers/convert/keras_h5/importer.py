@@ -13,7 +13,7 @@ from keras_seqlayers.convert.errors import GraphImportError, OptionsNeededError
 from keras_seqlayers.convert.keras_h5.configs import Upgrade
 from keras_seqlayers.convert.keras_h5.entries import Entry
 from keras_seqlayers.convert.keras_h5.flow import Flow
-from keras_seqlayers.convert.keras_h5.graph import Graph, input_entries, output_names
+from keras_seqlayers.convert.keras_h5.graph import GraphBuilder, input_entries, output_names
 from keras_seqlayers.convert.keras_h5.hdf5 import Stored, read_weights, text
 from keras_seqlayers.convert.keras_h5.weights import Weights
 from keras_seqlayers.convert.keras_h5.writer import Writer
@@ -42,7 +42,7 @@ def import_h5(
             )
         with keeping_masks():
             inputs = [_input(entry, model, upgrade) for entry in input_entries(model)]
-            graph = Graph(upgrade, weights, model.makes_masks or bool(custom_objects))
+            graph = GraphBuilder(upgrade, weights, model.makes_masks or bool(custom_objects))
             flows = graph.call(model, [Flow(x) for _, x in inputs])
             graph.finish(model)
             outputs = zip(output_names(model, len(flows)), map(Flow.as_output, flows), strict=True)

@@ -34,7 +34,7 @@ _MOST_ENDS = 256
 
 def guess_outputs(graph: Graph, is_frozen: bool) -> list[Ref]:
     """The last tensors that the data reaches, leaving out whatever needs labels or gradients."""
-    search = _Search(graph)
+    search = _OutputSearch(graph)
     ends = search.ends_of_frozen() if is_frozen else search.predictions()
     if not ends:
         raise GraphImportError("No tensor looks like an output. Name them with `outputs`.")
@@ -50,7 +50,7 @@ def _asserts(node: Node) -> bool:
     return any(each.op == "Assert" for each in (node.inner_nodes() if is_check else [node]))
 
 
-class _Search:
+class _OutputSearch:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.consumers, self.outermost = graph, graph.consumers(), outermost(graph)
         nodes = graph.nodes.values()
@@ -84,17 +84,17 @@ class _Search:
         return found
 
     def ends_of_frozen(self) -> list[Node]:
-        """Freezing keeps only what was asked for, so every loose end is meant."""
+        """Freezing keeps only what was asked for, so every unused result is meant."""
         ends = self._ends()
-        loose = [node for node in ends if not self.consumers[node.name]]
+        unused = [node for node in ends if not self.consumers[node.name]]
         # Except that TensorFlow 2 keeps every variable of a loop, its counter included.
         exits = [node for node in self.graph.nodes.values() if node.op == "Exit"]
         if any("float" not in n.dtypes[0] and not self.consumers[n.name] for n in exits):
-            loose = [node for node in loose if node.op != "Exit"]
-        return loose or ends
+            unused = [node for node in unused if node.op != "Exit"]
+        return unused or ends
 
     def predictions(self) -> list[Node]:
-        """Of a whole graph's loose ends, those behind the most weights, or given a name."""
+        """Of a whole graph's unused results, those behind the most weights, or with a name."""
         nodes = self.graph.nodes
         weighted = [Ref(n) for n in self.forward if nodes[n].op.startswith(_WEIGHTED_OPS)]
         labels = self.data - {n.name for n in self.graph.upstream(weighted)} if weighted else set()
@@ -107,21 +107,21 @@ class _Search:
         ends = [node for node in ends if not self._only_updates(node)] or ends
         weights = {node.name: self._sources(node)[0] for node in ends}
         deepest = [n for n in ends if not any(weights[n.name] < w for w in weights.values())]
-        loose = [node for node in deepest if not self.consumers[node.name]]
+        unused = [node for node in deepest if not self.consumers[node.name]]
         named = [node for node in ends if node.op == "Identity" and not self.consumers[node.name]]
-        if any(node in named for node in loose):
+        if any(node in named for node in unused):
             return self._one_replica(named)
-        # Tags that go on into a metric are no loose end, but nothing else gives them.
-        measured = (self._before_views(node) for node in deepest if node not in loose)
+        # Tags that go on into a metric are not unused, but nothing else gives them.
+        measured = (self._before_views(node) for node in deepest if node not in unused)
         decoded = [node for node in measured if self._is_decoded(node)]
         deepest = [node for node in deepest if self._before_views(node) not in decoded] or deepest
-        if not loose:
+        if not unused:
             scopes = {name[:i] for name in losses for i, c in enumerate(name) if c == "/"}
             scored = [self._before_loss(node, scopes) for node in deepest]
             earlier = self.graph.upstream(ref for node in scored for ref in node.inputs)
             hidden = {node.name for node in earlier}
-            loose = [node for node in scored if node.name not in hidden]
-        return self._one_replica(decoded + loose + named)
+            unused = [node for node in scored if node.name not in hidden]
+        return self._one_replica(decoded + unused + named)
 
     def _ends(self) -> list[Node]:
         """The last forward nodes with values from a recurrence or, if there is none, the data."""

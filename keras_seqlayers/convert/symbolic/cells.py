@@ -40,7 +40,7 @@ class _Sum:
 
 
 @dataclass
-class _Step:
+class _CellStep:
     h: Value
     c: Value
     previous_c: Value
@@ -104,7 +104,7 @@ def _unclipped(c: Value) -> tuple[Value, float | None]:
     return c, None
 
 
-def _as_step(h: Value) -> _Step | None:
+def _as_step(h: Value) -> _CellStep | None:
     if h.rank != 2 or not isinstance(units := h.shape[1], int) or not units:
         return None
     for o, squashed in _gated(h):
@@ -176,7 +176,7 @@ def _as_sum(z: Value, units: int, c: Value) -> _Sum | None:
 
 def _joined(
     sums: dict[str, _Sum], units: int, h: Value, c: Value, previous_c: Value, clip: float | None
-) -> _Step | None:
+) -> _CellStep | None:
     """The step, if its gates differ only as an LSTM's do."""
     factors = sums["i"].products.keys()
     starts = {gate: min(w.start for w in each.products.values()) for gate, each in sums.items()}
@@ -198,7 +198,7 @@ def _joined(
         "gate_order": order,
         "go_backwards": False,
     }
-    return _Step(h, c, previous_c, kernels, [bias, *peepholes], options)
+    return _CellStep(h, c, previous_c, kernels, [bias, *peepholes], options)
 
 
 def _side_by_side(gates: Sequence[_Columns], units: int) -> Value:
@@ -209,7 +209,7 @@ def _side_by_side(gates: Sequence[_Columns], units: int) -> Value:
     return build.concatenate([build.cut(v, axis, at, at + units) for v, at in gates], axis)
 
 
-def _as_cell(step: _Step, recurrent: set[Value]) -> LSTM | None:
+def _as_cell(step: _CellStep, recurrent: set[Value]) -> LSTM | None:
     units, c = step.h.shape[1], step.previous_c
     *others, last = sorted(
         step.kernels, key=lambda x: (step.kernels[x] in recurrent, x.shape[1] == units)

@@ -11,7 +11,10 @@ from keras_seqlayers.convert.symbolic.values import Value
 
 def equal_symbols(order: list[Value], also: Sequence[Dim]) -> dict[Atom, Dim]:
     """One name for each set of symbols that meet, in these values or in `also`."""
-    groups = ([size for size in g if not isinstance(size, int)] for g in (also, *_meetings(order)))
+    groups = (
+        [size for size in g if not isinstance(size, int)]
+        for g in (also, *_sizes_that_must_agree(order))
+    )
     pairs = dict.fromkeys(pair for group in groups for pair in itertools.pairwise(group))
     names: dict[Atom, Dim] = {}
     while found := next(filter(None, (_renaming(pair, names) for pair in pairs)), None):
@@ -19,7 +22,7 @@ def equal_symbols(order: list[Value], also: Sequence[Dim]) -> dict[Atom, Dim]:
     return names
 
 
-def _meetings(order: list[Value]) -> Iterator[Sequence[Dim]]:
+def _sizes_that_must_agree(order: list[Value]) -> Iterator[Sequence[Dim]]:
     for value in order:
         if is_pointwise(value) or value.op in ("concatenate", "select"):
             shapes = (arg.shape[::-1] for arg in value.args[value.op == "select" :])

@@ -30,7 +30,7 @@ _LARGEST_SIZE = 512
 
 
 @dataclass
-class _Input:
+class _InputRange:
     shape: tuple[int | None, ...]
     dtype: str
     vocabulary: int | None  # for ids
@@ -153,7 +153,7 @@ def _widths_in(graph: Graph) -> list[int]:
     return list(dict.fromkeys(widths))[:8]
 
 
-def _describe(graph: Graph, consumers: Mapping[str, list[Node]], ref: Ref) -> _Input:
+def _describe(graph: Graph, consumers: Mapping[str, list[Node]], ref: Ref) -> _InputRange:
     shape, dtype = graph.nodes[ref.node].attrs["shape"], graph.dtype(ref)
     others = {node.op for node in graph.nodes.values()}.difference(_MOVES)
     moved = downstream(consumers, [ref.node], stop=others)
@@ -166,7 +166,7 @@ def _describe(graph: Graph, consumers: Mapping[str, list[Node]], ref: Ref) -> _I
     counted = downstream(whole, [ref.node], stop=("ShapeN", "Size", "ArgMax", "Sum"))
     integers = [name for name in counted if "int" in graph.nodes[name].dtypes[0]]
     bounds = any(node.op in _TAKES_LENGTHS for name in integers for node in consumers[name])
-    return _Input(shape, dtype, vocabulary, bounds and not vocabulary)
+    return _InputRange(shape, dtype, vocabulary, bounds and not vocabulary)
 
 
 def _table_size(graph: Graph, node: Node, ids: set[str]) -> int | None:
@@ -193,7 +193,7 @@ def _fill(shape: tuple[int | None, ...], sizes: Sequence[int], swap: bool) -> tu
 
 
 def _steps(
-    rank: int, inputs: list[_Input], shapes: list[tuple[int, ...]], layout: Sequence[bool]
+    rank: int, inputs: list[_InputRange], shapes: list[tuple[int, ...]], layout: Sequence[bool]
 ) -> int:
     """What lengths of that rank count: the next axis of an input of higher rank."""
     candidates = []
@@ -213,7 +213,11 @@ def _shortened(steps: int, by: float) -> int:
 
 
 def _draw(
-    rng: np.random.Generator, spec: _Input, shape: tuple[int, ...], steps: int, is_positive: bool
+    rng: np.random.Generator,
+    spec: _InputRange,
+    shape: tuple[int, ...],
+    steps: int,
+    is_positive: bool,
 ) -> np.ndarray:
     values: np.ndarray
     if spec.is_length:

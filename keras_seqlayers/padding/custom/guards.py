@@ -18,11 +18,11 @@ Intercept = Callable[[keras.Layer, tuple[Any, ...], dict[str, Any]], Any]
 
 def intercepted(layer: Any, intercept: Intercept, **attributes: Any) -> Any:
     """A `variant` of `layer`, each of whose calls of a layer goes to `intercept` instead."""
-    call = partial(type(layer).call, _StandIn(layer, intercept))
+    call = partial(type(layer).call, _InterceptedLayer(layer, intercept))
     return internals.variant(layer, call=call, **attributes)
 
 
-class _StandIn:
+class _InterceptedLayer:
     def __init__(self, layer: keras.Layer, intercept: Intercept) -> None:
         vars(self).update(_stands_for=layer, _intercept=intercept)
 
@@ -45,7 +45,7 @@ class _StandIn:
 
     def _wrapped(self, value: Any) -> Any:
         if isinstance(value, keras.Layer):
-            return _StandIn(value, self._intercept)
+            return _InterceptedLayer(value, self._intercept)
         if not _holds_layers(value):
             return value
         if isinstance(value, Mapping):

@@ -16,7 +16,7 @@ from keras_seqlayers.padding.masks.real_steps import masks_from
 from keras_seqlayers.padding.plan.plans import Plan, settled
 from keras_seqlayers.padding.plan.run import Run
 from keras_seqlayers.padding.plan.steps import Site, Spec, is_tensor, tensors_in
-from keras_seqlayers.padding.plan.timelines import Axis, Batch, Layout
+from keras_seqlayers.padding.plan.timelines import Axis, Layout, RowAxis
 from keras_seqlayers.types import Tensor
 
 Shapes = list[tuple[int, ...]]
@@ -118,7 +118,7 @@ class Scope:
         axes = [
             self.latest.get(sizes) or self.role_of(sizes, i) for i, sizes in enumerate(signatures)
         ]
-        rows = sum(isinstance(axis, Batch) for axis in axes)
+        rows = sum(isinstance(axis, RowAxis) for axis in axes)
         if rows != 1 or len(axes) != len(tensor.shape):
             return Layout.plain(len(tensor.shape))
         self.run.suspect[id(tensor)] = tensor

@@ -10,7 +10,7 @@ from keras import backend, ops
 
 from keras_seqlayers.padding.custom import trial
 from keras_seqlayers.padding.plan.steps import Spec
-from keras_seqlayers.padding.plan.timelines import BATCH, Axis, Batch, Layout, StepRows, Timeline
+from keras_seqlayers.padding.plan.timelines import BATCH, Axis, Layout, RowAxis, StepRows, Timeline
 from keras_seqlayers.types import Tensor
 
 # An axis's size in each of two runs, which shows whose it is. One that does not vary is no one's.
@@ -65,7 +65,7 @@ class Samples:
         values = rng.normal(size=shape)
         # Two rows hardly change over time, and mirror each other. So whatever a layer makes of
         # them, zeros win a maximum over time in one of the two.
-        rows = next((axis for axis, role in enumerate(roles) if isinstance(role, Batch)), None)
+        rows = next((axis for axis, role in enumerate(roles) if isinstance(role, RowAxis)), None)
         if rows is not None and shape[rows] > 2:
             level = rng.uniform(
                 0.5, 1.5, [1 if role else n for n, role in zip(shape, roles, strict=True)]

@@ -33,7 +33,7 @@ def searched_arguments(site: Site, value: float) -> list[Spec]:
     return found or sequences
 
 
-class _Search(Watch):
+class _MaskingWatch(Watch):
     has_found = False
 
     def __call__(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -57,7 +57,7 @@ def _is_searched(site: Site, padded: Spec, value: float) -> bool:
             op = Protection.variant(site.op, search, is_trial=True)
             return Call(Run(), site, {spec: argument(spec) for spec in site.specs}, False)(op=op)
 
-    search, sandbox = _Search(), Sandbox(site.op)
+    search, sandbox = _MaskingWatch(), Sandbox(site.op)
     sandbox.build(run)
     sandbox.run(run)
     return search.has_found

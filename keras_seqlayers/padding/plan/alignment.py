@@ -7,8 +7,8 @@ from keras_seqlayers.padding.plan.steps import Needs, Site, Spec
 from keras_seqlayers.padding.plan.timelines import (
     GIVEN,
     Axis,
-    Batch,
     Layout,
+    RowAxis,
     StepRows,
     Timeline,
     intersection,
@@ -41,7 +41,7 @@ def align(site: Site, operands: Sequence[tuple[Spec, Sequence[Hashable]]]) -> Al
         for axis, label in enumerate(labels):
             columns.setdefault(label, []).append((spec, axis))
     axes = {label: _common(site, column) for label, column in columns.items()}
-    if sum(isinstance(axis, Batch) for axis in axes.values()) > 1:
+    if sum(isinstance(axis, RowAxis) for axis in axes.values()) > 1:
         raise site.refusal("it combines the rows of a padded batch with one another")
     takes: dict[Spec, Layout] = {}
     needs = Needs.NOTHING
@@ -57,7 +57,7 @@ def align(site: Site, operands: Sequence[tuple[Spec, Sequence[Hashable]]]) -> Al
 def _common(site: Site, column: list[tuple[Spec, int]]) -> Axis:
     roles = [spec.layout.axes[axis] for spec, axis in column]
     timelines = [role for role in roles if isinstance(role, Timeline)]
-    batches = [role for role in roles if isinstance(role, Batch)]
+    batches = [role for role in roles if isinstance(role, RowAxis)]
     if not timelines:
         return max(batches, key=lambda batch: isinstance(batch, StepRows), default=None)
     if batches or len({timeline.depth for timeline in timelines}) > 1:

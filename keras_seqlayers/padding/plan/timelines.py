@@ -11,11 +11,11 @@ from keras_seqlayers.padding.masks import combine
 from keras_seqlayers.types import Tensor
 
 
-class Batch:
+class RowAxis:
     """The axis of the rows, all of which are real."""
 
 
-class StepRows(Batch):
+class StepRows(RowAxis):
     """The axis of rows that were steps before time was merged. Their mask has this one axis."""
 
 
@@ -29,7 +29,7 @@ class Grid:
         return mirror
 
 
-BATCH = Batch()
+BATCH = RowAxis()
 GIVEN = Grid()  # the positions that the caller's data has
 
 
@@ -132,7 +132,7 @@ def _is_within(timeline: Timeline, other: Timeline) -> bool:
     return timeline.recipe is combine and other in timeline.parts
 
 
-Axis: TypeAlias = Batch | Timeline | None
+Axis: TypeAlias = RowAxis | Timeline | None
 
 
 @dataclass(frozen=True)
@@ -166,11 +166,11 @@ class Layout:
 
     @cached_property
     def batch_axis(self) -> int | None:
-        return next((i for i, axis in enumerate(self.axes) if isinstance(axis, Batch)), None)
+        return next((i for i, axis in enumerate(self.axes) if isinstance(axis, RowAxis)), None)
 
     @property
-    def batch(self) -> Batch:
-        return next((axis for axis in self.axes if isinstance(axis, Batch)), BATCH)
+    def batch(self) -> RowAxis:
+        return next((axis for axis in self.axes if isinstance(axis, RowAxis)), BATCH)
 
     @cached_property
     def timelines(self) -> dict[int, Timeline]:

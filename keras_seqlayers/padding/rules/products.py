@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_seqlayers.padding.plan.alignment import align
 from keras_seqlayers.padding.plan.steps import Fill, Site, Spec, Step, rule
-from keras_seqlayers.padding.plan.timelines import Batch, Layout, Timeline
+from keras_seqlayers.padding.plan.timelines import Layout, RowAxis, Timeline
 
 Labels = Sequence[Hashable]
 
@@ -14,7 +14,7 @@ def _product(site: Site, operands: Sequence[tuple[Spec, Labels]], result: Labels
     alignment = align(site, operands)
     summed = [axis for label, axis in alignment.axes.items() if label not in result and axis]
     layout = alignment.layout(result)
-    if any(isinstance(axis, Batch) for axis in summed) or (summed and layout.is_nested):
+    if any(isinstance(axis, RowAxis) for axis in summed) or (summed and layout.is_nested):
         return site.planner.by_trial(site)
     seen: dict[Spec, tuple[Any, ...]] = {}
     for spec, labels in operands:  # a tensor that comes twice can be moved only one way

@@ -23,6 +23,7 @@ from keras_seqlayers.convert.errors import (
     GraphImportError,
     ImportFaultError,
     OptionsNeededError,
+    UnsupportedNodesError,
     naming,
 )
 from keras_seqlayers.convert.formats import format_of, import_model
@@ -34,6 +35,9 @@ from keras_seqlayers.convert.verify.comparison import compare
 from keras_seqlayers.convert.verify.saved_outputs import compare_saved
 
 _PROGRAM = "keras-seqlayers"
+_AS_OPTIONS = (
+    "For this command, write inputs=['a:0', 'b:0'] as --inputs a:0 b:0, and outputs alike."
+)
 _FILL_IN = (
     "Fill in the capitals. A SHAPE looks like None,None,40, a VALUE like 32 or false, and a PATH "
     "like run/model.ckpt-100."
@@ -60,6 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _explain(args: argparse.Namespace, error: Exception) -> str:
+    if isinstance(error, UnsupportedNodesError):
+        return f"{error}\n{_AS_OPTIONS}"
     if not (isinstance(error, OptionsNeededError) and error.options):
         return str(error)
     options = inspection.with_advice(_options(args), error)
@@ -210,6 +216,7 @@ def _inspect(args: argparse.Namespace) -> None:
         print(json.dumps(fields, indent=2, default=_plain))
         return
     _say(f"Format: {found.format}")
+    unsupported = ["{name}  {op}: {reason}".format(**node) for node in found.unsupported]
     sections = {
         "Signatures": found.signatures,
         "Inputs": [_tensor_line(**tensor) for tensor in found.inputs],
@@ -217,7 +224,7 @@ def _inspect(args: argparse.Namespace) -> None:
         "LSTMs": [_lstm_line(**lstm) for lstm in found.lstms],
         "Changes from the file": [str(Change(**change)) for change in found.changes],
         "Constants": [constant_line(*each) for each in found.constants.items()],
-        "Unsupported": ["{name}  {op}: {reason}".format(**node) for node in found.unsupported],
+        "Unsupported": unsupported and [*unsupported, _AS_OPTIONS],
         "Notes": found.notes,
         "Problems": found.problems + [_FILL_IN] * inspection.has_gaps(options),
         "Convert with": [command] if command else [],

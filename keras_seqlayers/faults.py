@@ -31,8 +31,8 @@ class Label(Enum):
     )
     TOO_FEW_FRAMES = (
         "has too few frames for its label. CTC needs a frame for each entry of the label, and one "
-        "more between two equal entries. Use smaller strides, or pass `skip_impossible=True` to "
-        "leave such rows out."
+        "more between two equal entries. If you padded the labels, pad them with -1. Otherwise use "
+        "smaller strides, or pass `skip_impossible=True` to leave such rows out."
     )
     NO_TAG = (
         "has a tag that is out of range. Tags must be whole numbers that are at least 0 and below "

@@ -3,7 +3,7 @@
 from typing import Any
 
 import keras
-from keras import ops
+from keras import ops, tree
 
 from keras_seqlayers import ctc, export, faults
 from keras_seqlayers.layers.lstm_checks import check_lengths
@@ -96,6 +96,11 @@ class CTCDecode(SequenceLayer):
         holds_logits: bool | None = None,  # what a model's graph has shown
     ) -> Tensor:
         export.refuse_tracing()
+        if tree.is_nested(sequences):
+            raise ValueError(
+                "`sequences` must be one padded batch. To decode a list of rows, make this the "
+                "last layer of a `keras_seqlayers.Model`, and pass the list to its `predict`."
+            )
         mask = self.mask_on(sequences, sequences_mask if mask is None else mask)
         self._check_call(sequences, mask, sequence_length)
         scores, real = ctc.batch_first(sequences, mask, self.data_format)

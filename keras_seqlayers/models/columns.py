@@ -220,7 +220,7 @@ def _read_uneven_row(
 
 def _wrong_shape(name: str, index: int, shape: Shape, received: str) -> ValueError:
     if None in shape:
-        advice = ", where None is any length. To pass a single sequence, put it in a list"
+        advice = ", where None is any length. If you passed a single sequence, put it in a list"
     else:
         advice = (
             ". Pad the rows to that shape, or give the `keras.Input` of the model a length of None"

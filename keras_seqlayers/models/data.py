@@ -196,8 +196,8 @@ def _check_batch_axis(model: Any, name: str, data: Any, declared: keras.KerasTen
     is_example = is_array(data) and len(data.shape) + 1 == declared.ndim and declared.shape[-1] != 1
     if is_example and not overrides(model, "call", "train_step", "test_step", "predict_step"):
         raise ValueError(
-            f"{name} must be a batch of shape {declared.shape}, but it has one axis too few. To "
-            "pass a single example, put the array for each input in a list of its own. "
+            f"{name} must be a batch of shape {declared.shape} for the input {declared.name!r}, "
+            "but it has one axis too few. If it is a single example, put it in a list. "
             f"Received: an array of shape {tuple(data.shape)}"
         )
 
@@ -280,7 +280,8 @@ def _read_targets(model: Any, name: str, data: Any, count: int) -> Any:
         if part is None:
             return None
         column = read_column(name, part, like=_row_shape(output))
-        if column.time_axes and column.rows[0].dtype.kind == "O" and column.rows[0].size:
+        first = column.rows[0] if column.time_axes else column.rows
+        if first.dtype.kind in "OSU" and first.size and isinstance(first.item(0), str | bytes):
             raise ValueError(f"{name} must hold numbers. Replace each name by its integer id.")
         return column
 

@@ -1,4 +1,4 @@
-"""Runs a model on lists of rows: checks them, batches them, and takes the padding off again."""
+"""Runs a model on lists of rows: batches them, and takes the padding off again."""
 
 import copy
 from collections.abc import Iterator
@@ -10,12 +10,11 @@ from keras import tree
 
 from keras_seqlayers import internals
 from keras_seqlayers.lstm.accelerators import expecting_rows
-from keras_seqlayers.models import accelerators, batching, traits
+from keras_seqlayers.models import accelerators, batching, data_checks, traits
 from keras_seqlayers.models.data import Data, Sizes
-from keras_seqlayers.models.step import Padded, SameLength, StepContext, map_padded, padded_in
+from keras_seqlayers.models.step import Padded, StepContext, map_padded, padded_in
 from keras_seqlayers.padding.custom.sandbox import leaving_no_trace
 from keras_seqlayers.padding.errors import PaddingError
-from keras_seqlayers.padding.masks import real_steps
 from keras_seqlayers.padding.plan.stock import inner_padding_value
 
 DEFAULT_BATCH_SIZE = 32  # Keras's
@@ -150,7 +149,7 @@ class Job:
         return [tree.map_structure(lambda a, i=i: a[i], both) for i in ([0, 1, 2], [0, 3, 4])]
 
     def _check(self) -> None:
-        """Raises, naming the row, if a length is not the one that the model needs."""
+        """Raises, naming the row, if a length or a label is not what the model needs."""
         example = self.batch(
             np.argsort(self.lengths)[[len(self.data) // 2] * self.model.rows_needed]
         )
@@ -158,52 +157,13 @@ class Job:
         try:
             self.rehearsal = step = self.model._rehearse(example, step, self.scored)
         except Exception as error:  # each backend has its own kinds
-            self._check_lengths(step)  # a wrong one may well be the cause
+            # A wrong length may well be the cause.
+            data_checks.check_lengths(self.data, step, self._output_shapes)
             if not step.outputs or isinstance(error, PaddingError) or len(self.data.parts) < 2:
                 raise
-            self._check_targets_have_steps(step)
-            shapes = {column.name: column.shapes[0, 1:].tolist() for column in self.data.columns}
-            raise ValueError(
-                "These targets do not fit the model's outputs, whose last sizes are "
-                f"{[tuple(y.shape[-1:]) for y in step.outputs[-1]]}. Row 0 has the shapes "
-                f"{shapes}. On a padded batch, the loss or a metric failed with: {error}"
-            ) from error
-        self._check_lengths(step)
-
-    def _check_targets_have_steps(self, step: StepContext) -> None:
-        (output, *others), target = step.outputs[-1], tree.flatten(self.data.parts[1])[0]
-        real = real_steps.noted(output)
-        if others or target is None or target.time_axes or not (real and real.masks):
-            return
-        if target.rows.shape[1:] in ((), (1,), tuple(output.shape[2:])):
-            raise ValueError(
-                "The model gives an output at each step, but the targets have one label for each "
-                "row. Pass `return_sequences=False` to the last recurrent layer, or pool the steps."
-            )
-
-    def _check_lengths(self, step: StepContext) -> None:
-        for demand in dict.fromkeys(step.demands):
-            self._check_length(demand)
-
-    def _check_length(self, demand: SameLength) -> None:
-        column, (other, axis) = self.data.columns[demand.column], demand.other
-        if other is None:
-            wanted, source = self._output_shapes(demand.output)[:, axis], "the model's output"
-        else:
-            wanted, source = self.data.columns[other].shapes[:, axis], self.data.columns[other].name
-        found = column.shapes[:, demand.axis]
-        wrong = found != wanted
-        if other is not None and column.inner:  # the words of a row must agree one by one
-            theirs = self.data.columns[other].inner or [None] * len(column)
-            for row, pair in enumerate(zip(column.inner, theirs, strict=True)):
-                own, their = ((masks or {}).get(demand.axis - 1) for masks in pair)
-                wrong[row] |= own is not None and not np.array_equal(own, np.asarray(their))
-        if wrong.any():
-            row = wrong.argmax()
-            raise ValueError(
-                f"Row {row} of {column.name} must have the same length as row {row} of {source}, "
-                f"which is {wanted[row]}. Received: shape {tuple(column.shapes[row, 1:].tolist())}"
-            )
+            raise data_checks.scoring_error(self.data, step, error) from error
+        data_checks.check_lengths(self.data, step, self._output_shapes)
+        data_checks.check_labels(self.data, step)
 
     def _output_shapes(self, index: Any) -> np.ndarray:
         """The shape of each row of an output. The model runs on a row of each length to find it."""

@@ -133,8 +133,9 @@ def _declared(model: Any, x: Any) -> tuple[list[Any], list[list[Any]]]:
     order = internals.flat_inputs(graph, tree.pack_sequence_as(x, list(range(len(arrays)))))
     if len(order) != len(graph.inputs):
         raise ValueError(
-            f"`x` must have an array for each of the model's {len(graph.inputs)} inputs. Received: "
-            f"x with {len(order)} arrays"
+            f"`x` must have an array for each of the model's {len(graph.inputs)} inputs. Each is a "
+            "batch without padding, so pass a single sequence as `sequence[None]`. Received: x "
+            f"with {len(order)} arrays"
         )
     inputs = dict(zip(order, graph.inputs, strict=True))
     nodes = nodes_before(graph.outputs, lambda _: False)

@@ -12,7 +12,7 @@ from keras_seqlayers.losses import CTC
 from keras_seqlayers.losses.row_loss import RowLoss
 from keras_seqlayers.metrics.sequence_metric import SequenceMetric
 from keras_seqlayers.models.step import current_step
-from keras_seqlayers.models.targets import lined_up, real_in_output
+from keras_seqlayers.models.targets import check_blank, lined_up, note_labels, real_in_output
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.masks import real_steps
 from keras_seqlayers.padding.masks.real_steps import RealSteps
@@ -196,6 +196,7 @@ class _OverRealSteps:
             value = loss(y_true, y_pred, sample_weight)
             return self._tracked(Total(value, ops.ones_like(value)), is_summed=True)
         batch, shares = _batch(y_true, y_pred, sample_weight), step and step.shares.get(id(y_true))
+        note_labels(loss, batch)
         if isinstance(loss, RowLoss):
             source = (
                 internals.Scoring(step.model, None, step.outputs[-1])
@@ -278,6 +279,7 @@ class Metrics(internals.CompileMetrics):
     def update(self, metric: keras.Metric, y_true: Any, y_pred: Any, sample_weight: Any) -> None:
         batch = _batch(y_true, y_pred, sample_weight)
         if isinstance(metric, SequenceMetric):
+            check_blank(metric, batch)
             batch = lined_up(batch, BY_STEP) if metric.has_step_targets else batch
             with _naming_rows(y_true):
                 metric.update_state(batch.y_true, y_pred, batch.weights)

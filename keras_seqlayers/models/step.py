@@ -63,6 +63,8 @@ class StepContext:
     Attributes:
         columns: For the id of each tensor and mask that was `Padded`: its place among those.
         outputs: The flat outputs of each call of the model.
+        classes: For each column that a loss takes for the ids of classes: how many there are.
+        blanks: For the id of each target of a CTC loss: that loss's `blank_index`.
         needs_mixed_batches: Whether a loss has no value for each row or step.
     """
 
@@ -71,6 +73,8 @@ class StepContext:
     shares: dict[int, dict[str, Tensor]] = field(default_factory=dict)
     outputs: list[list[Tensor]] = field(default_factory=list)
     demands: list[SameLength] = field(default_factory=list)
+    classes: dict[int, int] = field(default_factory=dict)
+    blanks: dict[int, int] = field(default_factory=dict)
     needs_mixed_batches: bool = False
     _unpacked: list[Padded] = field(default_factory=list)
 
@@ -112,7 +116,8 @@ class StepContext:
 
     def findings(self) -> "StepContext":
         """What holds for every step on such data, without the tensors."""
-        return StepContext(None, demands=self.demands, needs_mixed_batches=self.needs_mixed_batches)
+        kept = ("demands", "classes", "needs_mixed_batches")
+        return StepContext(None, **{name: getattr(self, name) for name in kept})
 
     def demand_length(self, target: Tensor, axis: int, output: Tensor, its_axis: int) -> None:
         """Notes that a target has the steps of one of the model's outputs."""

@@ -8,12 +8,15 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from keras_seqlayers.losses import CTC
+from keras_seqlayers.metrics import ErrorRate
 from keras_seqlayers.models.step import current_step
 from keras_seqlayers.packing import packed_positions, take_steps
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.errors import PaddingError
 from keras_seqlayers.padding.masks import real_steps
 from keras_seqlayers.padding.masks.real_steps import RealSteps
+from keras_seqlayers.padding.plan.stock import inner_padding_value
 from keras_seqlayers.scoring.batch import Batch, Reading
 from keras_seqlayers.types import Tensor
 
@@ -69,6 +72,36 @@ def _lined_up(batch: Batch, tensor: Tensor) -> Tensor:
             steps = ops.arange(ops.shape(extent)[-1], dtype="int32")
             result = ops.take(result, ops.minimum(steps, last), axis)
     return result
+
+
+def note_labels(loss: keras.Loss, batch: Batch) -> None:
+    """Tells the step what a loss takes its targets for, so that they can be checked."""
+    if (step := current_step()) is None:
+        return
+    if isinstance(loss, CTC):
+        step.blanks[id(batch.y_true)] = loss.blank_index
+    if getattr(loss, "fn", None) is not keras.losses.sparse_categorical_crossentropy:
+        return
+    # A label that is ignored, that has no weight or that lies at a masked step may be any number.
+    options = loss.get_config()
+    has_only_real_steps = not batch.real.masks or (
+        real_steps.noted(batch.y_true) and inner_padding_value(step.model) is None
+    )
+    is_plain = options.get("ignore_class") is None and batch.weights is None
+    if has_only_real_steps and is_plain and id(batch.y_true) in step.columns:
+        step.classes[step.columns[id(batch.y_true)]] = batch.y_pred.shape[options.get("axis", -1)]
+
+
+def check_blank(metric: keras.Metric, batch: Batch) -> None:
+    """Raises if a metric would decode scores with another blank than they are trained with."""
+    step, shape = current_step(), batch.y_pred.shape
+    if step and isinstance(metric, ErrorRate) and len(shape) == 3:
+        blank = step.blanks.get(id(batch.y_true), metric.blank_index)
+        if (blank - metric.blank_index) % shape[-1]:
+            raise ValueError(
+                f"The metric {metric.name!r} must have the `blank_index` of the CTC loss. Pass "
+                f"`ErrorRate(blank_index={blank})`. Received: blank_index={metric.blank_index}"
+            )
 
 
 def check_class_weight(class_weight: Any, sample_weight: Any) -> dict[int, float] | None:

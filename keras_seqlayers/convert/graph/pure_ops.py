@@ -57,4 +57,7 @@ SHAPE_ONLY_OPS = _names("""
     DecodeRaw DecodeWav ParseExample ParseExampleV2 ParseSingleExample
     RaggedTensorToTensor RandomUniform StatelessRandomUniform StatelessRandomUniformV2 StringSplit
     StringSplitV2 StringToHashBucket StringToHashBucketFast StringToHashBucketStrong StringToNumber
+    BesselI0 BesselI0e BesselI1 BesselI1e Betainc Dawsn Digamma Erfinv Expint Igamma Igammac Lgamma
+    Ndtri NextAfter Polygamma Spence Xlog1py Zeta BitwiseAnd BitwiseOr BitwiseXor Invert LeftShift
+    RightShift Angle Complex ComplexAbs Conj Imag Real FFT IFFT RFFT IRFFT
 """)

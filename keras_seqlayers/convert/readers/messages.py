@@ -84,7 +84,8 @@ def read_model_message(path: Path) -> Any:
             return message
     raise GraphImportError(
         f"{path.name} is truncated, damaged or not a TensorFlow model: it does not parse as a "
-        "GraphDef, a MetaGraphDef, a SavedModel or a memory-mapped package."
+        "GraphDef, a MetaGraphDef, a SavedModel or a memory-mapped package. Files of other "
+        "formats, such as ONNX and PyTorch, cannot be imported."
     )
 
 

@@ -53,12 +53,18 @@ def _masked_again(output: Value, masks: dict[Value, LengthMask]) -> Value:
         or any(value.op == "flip" or value.scopes for value in reached)
     ):
         return output
-    steps = Track(reached, dict.fromkeys(carriers, 1), equal_symbols(reached, []))
-    if isinstance(place := steps.places.get(output), Place) and place != Place(1):
-        return output  # its axis 1 is another one of the same size
+    if _has_moved_the_steps(output, reached, carriers):
+        return output
     masked = give_name(build.make("beside", output, carriers[0]), output.name)
     masks[masked] = masks[carriers[0]]._replace(carrier=carriers[0])
     return masked
+
+
+def _has_moved_the_steps(output: Value, reached: list[Value], carriers: list[Value]) -> bool:
+    """Whether axis 1 only has their size. An input may bring steps of its own to that axis."""
+    steps = Track(reached, dict.fromkeys(carriers, 1), equal_symbols(reached, []))
+    is_elsewhere = isinstance(place := steps.places.get(output), Place) and place != Place(1)
+    return is_elsewhere and not any(value.op == "input" for value in reached)
 
 
 def _unmasked(x: Value) -> Value:

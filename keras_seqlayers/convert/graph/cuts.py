@@ -49,10 +49,12 @@ def inputs_for(graph: Graph, outputs: list[Ref], is_fed: Callable[[Ref], bool]) 
 
 def advice_around(graph: Graph, node: Node) -> str:
     """A sentence with the cuts that leave out a node, a loop or a cond, or none."""
-    results = _results(graph, node)
-    inputs = results and inputs_for(graph, graph.outputs, results.__contains__)
-    parts = {"before": Cut.at(graph, (), _arguments(graph, node)), "after": Cut.at(graph, inputs)}
-    ways = [f"`{cut}` for the part {side} it" for side, cut in parts.items() if any(cut)]
+    ways = []
+    if arguments := _arguments(graph, node):
+        ways.append(f"`{Cut.at(graph, outputs=arguments)}` for the part before it")
+    if results := _results(graph, node):
+        inputs = inputs_for(graph, graph.outputs, results.__contains__)
+        ways.append(f"`{Cut.at(graph, inputs)}` for the part after it")
     return f". To leave it out, pass {' or '.join(ways)}" if ways else ""
 
 

@@ -84,6 +84,7 @@ class Sweep(Follower):
         along = []
         for index, arg in enumerate(args):
             for axis, place in arg.places.items():
+                # A `squeeze` checks at run time that it drops no axis.
                 end = place if value.op == "squeeze" else destination(value, index, place)
                 if isinstance(end, Place):
                     places.setdefault(end.axis, end)

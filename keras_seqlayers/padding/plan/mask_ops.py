@@ -1,5 +1,6 @@
 """The nodes by which a mask travels through a Functional graph."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -79,10 +80,10 @@ class UpstreamMask(keras.Operation):
         is_refused: Whether padding has reached the sequence.
 
     Attributes:
-        refusal: The message to raise. It is not saved: the layer that gets the mask sets it anew.
+        refuse: Raises, or warns. It is not saved: the layer that gets the mask sets it anew.
     """
 
-    refusal: str | None = None
+    refuse: Callable[[], None]
 
     def __init__(self, is_refused: bool = False, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -90,8 +91,8 @@ class UpstreamMask(keras.Operation):
 
     @internals.keeping_weights
     def call(self, mask: Tensor) -> Tensor:
-        if self.refusal and not internals.is_dry_run():
-            raise PaddingError(self.refusal)
+        if self.is_refused and not internals.is_dry_run():
+            self.refuse()
         return mask
 
     def compute_output_spec(self, mask: keras.KerasTensor) -> keras.KerasTensor:

@@ -5,7 +5,6 @@ from typing import Any
 
 from keras_seqlayers import internals
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.errors import PaddingError
 from keras_seqlayers.padding.plan.graphs import nodes_before
 from keras_seqlayers.padding.plan.run import is_in_plan
 from keras_seqlayers.padding.plan.stock import is_ours
@@ -24,13 +23,13 @@ def mask_in_nested_model(layer: Any) -> Tensor | None:
     found = None
     for missed in (each for run in runs[1:] for each in _missed_inside(run.graph)):
         if not missed.carriers:
-            raise PaddingError(missed.refusal)
-        if runs[0].op is layer and runs[0].first_argument == missed.sequence:
+            missed.refuse()
+        elif runs[0].op is layer and runs[0].first_argument == missed.sequence:
             # MultiHeadAttention deletes the masks on its arguments, and leaves one on its output.
             tensors = (runs[0].values[key] for key in (*missed.carriers, missed.sequence))
             found = next((m for m in map(masks.any_mask_of, tensors) if m is not None), None)
             if found is None:
-                raise PaddingError(missed.refusal)
+                missed.refuse()
     return found
 
 

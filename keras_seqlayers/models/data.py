@@ -14,6 +14,7 @@ from keras_seqlayers import internals
 from keras_seqlayers.models.columns import Column, is_array, is_rows, read_column
 from keras_seqlayers.models.step import Padded
 from keras_seqlayers.models.traits import overrides
+from keras_seqlayers.padding import masks
 from keras_seqlayers.types import Shape
 
 # The size to pad an axis of a column to, given the longest row of a batch.
@@ -193,8 +194,9 @@ def _map_inputs(model: Any, name: str, x: Any, y: Any, read: Callable[..., Any])
 
 def _check_batch_axis(model: Any, name: str, data: Any, declared: keras.KerasTensor) -> None:
     """Keras adds a missing last axis of size 1, and a subclass's own step may add any."""
-    is_example = is_array(data) and len(data.shape) + 1 == declared.ndim and declared.shape[-1] != 1
-    if is_example and not overrides(model, "call", "train_step", "test_step", "predict_step"):
+    is_example = is_array(data) and masks.sizes_agree(tuple(data.shape), declared.shape[1:])
+    steps = "__call__", "call", "train_step", "test_step", "predict_step"
+    if is_example and declared.shape[-1] != 1 and not overrides(model, *steps):
         raise ValueError(
             f"{name} must be a batch of shape {declared.shape} for the input {declared.name!r}, "
             "but it has one axis too few. If it is a single example, put it in a list. "

@@ -87,8 +87,8 @@ class SequenceLayer(MigratedLayer):
         if any(each is not None for each in given):
             lost_masks.note_given_mask(grid)
         elif entry_padding_value(self, is_masked=True) is None:
-            finder = None if entry_padding_value(self) is None else self
-            lost_masks.refuse_lost_mask(describe(self), tensors[0], grid, finder)
+            finds_padding = entry_padding_value(self) is not None
+            lost_masks.refuse_lost_mask(describe(self), tensors[0], grid, self, finds_padding)
 
     def keras_arguments(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keyword arguments in the form that `call` takes."""

@@ -1,5 +1,6 @@
 """The refusal."""
 
+import warnings
 from typing import Any
 
 
@@ -21,3 +22,24 @@ class PaddingError(ValueError):
 
 def describe(op: Any) -> str:
     return f"{op.name!r} ({type(op).__name__})"
+
+
+def is_excused(layer: Any) -> bool:
+    """Whether `layer` is a migrated one, which warns in place of a refusal."""
+    return getattr(layer, "is_excused", False)
+
+
+def note_refusal(layer: Any) -> None:
+    if is_excused(layer):
+        layer.lets_padding_in = True
+
+
+def refuse(layer: Any, message: str) -> None:
+    if not is_excused(layer):
+        raise PaddingError(message)
+    note_refusal(layer)
+    warnings.warn(
+        f"{message} This model was saved by a release that did not check this, so it still runs, "
+        "but only its results on data without padding are right.",
+        stacklevel=2,
+    )

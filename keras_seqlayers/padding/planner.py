@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -11,7 +12,7 @@ from keras import tree
 from keras_seqlayers import internals
 from keras_seqlayers.padding import rules
 from keras_seqlayers.padding.custom.rule import plan_custom
-from keras_seqlayers.padding.errors import PaddingError, describe
+from keras_seqlayers.padding.errors import PaddingError, describe, is_excused, refuse
 from keras_seqlayers.padding.plan.given_masks import plan_given_masks
 from keras_seqlayers.padding.plan.graphs import plan_graph
 from keras_seqlayers.padding.plan.plans import Plan
@@ -27,7 +28,6 @@ from keras_seqlayers.padding.plan.steps import (
     Step,
 )
 from keras_seqlayers.padding.plan.stock import (
-    extends_ours,
     is_stock_activation,
     makes_masks,
     states_rule,
@@ -72,9 +72,10 @@ class Planner:
             return Plan(site, _unprotected(site))
 
     def for_call_of(self, op: Any) -> "Planner":
-        """A migrated layer may tolerate what is refused inside it."""
-        own = getattr(op, "tolerate", None) if extends_ours(op) else None
-        return replace(self, tolerate=self.tolerate or own)
+        """What is refused inside an excused layer is that layer's to warn of."""
+        if self.tolerate or not is_excused(op):
+            return self
+        return replace(self, tolerate=partial(refuse, op))
 
     def by_trial(self, site: Site) -> Step:
         return plan_custom(site)

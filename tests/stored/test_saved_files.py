@@ -52,11 +52,11 @@ def test_only_the_old_layers_that_let_padding_in_are_marked_and_they_go_on_warni
 
 def test_an_old_wrapper_runs_a_layer_that_is_now_refused(tmp_path):
     pooling, x = keras.layers.AdaptiveAveragePooling1D(2), keras.Input((4, 1))
-    config = ksl.MaskZero(pooling, mask_value=0).get_config()
+    wrapper = ksl.MaskZero(pooling, mask_value=0)
     with pytest.raises(ksl.PaddingError):
-        ksl.MaskZero.from_config(config)(x)
+        wrapper(x)
     with pytest.warns(UserWarning, match=WARNING):
-        y = ksl.MaskZero.from_config(config | {"format_version": 1})(x)
+        y = of_format_1(wrapper)(x)
     keras.Model(x, y).save(tmp_path / "pooling.keras")
     with pytest.warns(UserWarning, match=WARNING):
         model = keras.saving.load_model(tmp_path / "pooling.keras")
@@ -64,15 +64,28 @@ def test_an_old_wrapper_runs_a_layer_that_is_now_refused(tmp_path):
     np.testing.assert_allclose(got, [[[2], [7]]])
 
 
-def test_an_old_layer_is_checked_like_a_new_one_once_it_is_loaded():
-    lstm = keras.saving.load_model(HERE / "format_1" / "lets_padding_in.keras").get_layer(
-        "block_lstm"
-    )
-    x = keras.Input((None, 2))
-    steps = keras.layers.Conv1D(2, 3)(keras.layers.Masking()(x))
-    model = keras.Model(x, lstm(keras.layers.Permute((2, 1))(steps)))
-    with pytest.raises(ksl.PaddingError, match="mixes it with real steps"):
-        model(np.ones((1, 4, 2), "float32"))
+def of_format_1(layer):
+    return type(layer).from_config(layer.get_config() | {"format_version": 1})
+
+
+def test_an_old_layer_in_a_nested_model_warns_as_it_runs_and_again_once_saved(tmp_path):
+    stages = [keras.Input((None, 2)), keras.layers.Conv1D(2, 3), of_format_1(ksl.BlockLSTM(2))]
+    nested = keras.Sequential(stages)
+    model = keras.Sequential([keras.Input((None, 2)), keras.layers.Masking(), nested])
+    x = np.ones((1, 4, 2), "float32")
+    with pytest.warns(UserWarning, match=WARNING):
+        got = model.predict_on_batch(x)
+    np.testing.assert_allclose(got, nested.predict_on_batch(x), atol=1e-6)
+    model.save(tmp_path / "nested.keras")
+    with pytest.warns(UserWarning, match=WARNING):
+        keras.saving.load_model(tmp_path / "nested.keras").predict_on_batch(x)
+
+
+@pytest.mark.filterwarnings(f"error:.*{WARNING}")
+def test_an_old_layer_does_not_warn_where_a_wrapper_protects_it():
+    stages = [keras.layers.Masking(), keras.layers.Conv1D(2, 3), of_format_1(ksl.BlockLSTM(2))]
+    wrapped = ksl.MaskZero(keras.Sequential([keras.Input((None, 2)), *stages]))
+    ksl.check_padding(keras.Sequential([wrapped]), np.ones((1, 4, 2), "float32"))
 
 
 def test_from_keras_keeps_padding_out_of_an_old_model():

@@ -12,7 +12,7 @@ from keras import tree
 
 from keras_seqlayers import export, internals
 from keras_seqlayers.padding import masks
-from keras_seqlayers.padding.errors import PaddingError, describe
+from keras_seqlayers.padding.errors import PaddingError, describe, refuse
 from keras_seqlayers.padding.plan.run import is_in_plan
 from keras_seqlayers.padding.plan.steps import END_THE_MASK, Spec, is_tensor, tensors_in
 from keras_seqlayers.padding.plan.stock import (
@@ -55,12 +55,14 @@ def note_given_mask(grid: Shape) -> None:
 
 
 @export.uncompiled
-def refuse_lost_mask(name: str, x: Tensor, grid: Shape, finder: Any = None) -> None:
+def refuse_lost_mask(
+    name: str, x: Tensor, grid: Shape, layer: Any = None, finds_padding: bool = False
+) -> None:
     """For a layer or a loss that has got no mask, within the call of other layers.
 
     Args:
         grid: The sizes of the batch and of time in `x`.
-        finder: The layer, if it will look for padding itself since it has got no mask.
+        finds_padding: Whether `layer` will look for padding itself, since it has got no mask.
     """
     if (call := _custom_call()) is None:
         return
@@ -68,13 +70,14 @@ def refuse_lost_mask(name: str, x: Tensor, grid: Shape, finder: Any = None) -> N
     tensors = tensors_in(inputs)
     is_masked = any(masks.any_mask_of(each) is not None for each in tensors)
     if grid in _given.get(id(tensors[0]), ()) and grid[1] != 1:
-        raise PaddingError(
+        refuse(
+            layer,
             f"The sequence that reaches {name} has no mask, though an earlier layer was given a "
             "mask or lengths for a sequence of the same length. Pass a `mask` here too. If there "
-            "is no padding, pass one that is all true."
+            "is no padding, pass one that is all true.",
         )
-    if finder is not None:
-        others = (part for part in internals.sublayers(outermost) if part is not finder)
+    if finds_padding:
+        others = (part for part in internals.sublayers(outermost) if part is not layer)
         is_first = not is_masked and all(padding_value(part) is None for part in others)
         if is_first or any(x is each for each in tensors):
             return
@@ -82,9 +85,10 @@ def refuse_lost_mask(name: str, x: Tensor, grid: Shape, finder: Any = None) -> N
         return
     for facts in _judge(outermost, inputs):
         if facts.leak or (is_masked and facts.missed):
-            raise PaddingError(
+            refuse(
+                layer,
                 f"The sequence that reaches {name} has no mask, and padding changes the result of "
-                f"{describe(outermost)}, which calls it. {_REMEDY}"
+                f"{describe(outermost)}, which calls it. {_REMEDY}",
             )
 
 

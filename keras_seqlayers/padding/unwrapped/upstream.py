@@ -6,7 +6,8 @@ gives the unpadded result anyway, the mask is taken back. Otherwise the layer's 
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -16,7 +17,7 @@ from keras_seqlayers import internals
 from keras_seqlayers.internals import KerasNode
 from keras_seqlayers.padding import masks
 from keras_seqlayers.padding.boundary import carries_mask
-from keras_seqlayers.padding.errors import PaddingError, describe
+from keras_seqlayers.padding.errors import PaddingError, describe, is_excused, note_refusal, refuse
 from keras_seqlayers.padding.plan.given_masks import axes_for_mask, batch_first
 from keras_seqlayers.padding.plan.graphs import Visit, nodes_before, walk
 from keras_seqlayers.padding.plan.mask_ops import MaskOf, UpstreamMask
@@ -51,6 +52,10 @@ class Missed:
     refusal: str
     sequence: int
     carriers: tuple[int, ...]
+    layer: Any = field(compare=False)
+
+    def refuse(self) -> None:
+        refuse(self.layer, self.refusal)
 
 
 @dataclass(frozen=True)
@@ -172,7 +177,7 @@ def _missed_by(node: KerasNode, known: Callable[[keras.KerasTensor], Followed]) 
             fits = x is node.args[0] and span == tuple(axes_for_mask(node.op, x.ndim, len(span)))
             carriers = _carriers(x, known) if fits and not facts.leak else ()
             refusal = _refusal(node.op, facts.leak or _LOST, _NESTED_REMEDY)
-            missed.add(Missed(refusal, id(x), carriers))
+            missed.add(Missed(refusal, id(x), carriers, node.op))
     return missed
 
 
@@ -290,7 +295,7 @@ def mask_for(layer: Any, sequence: keras.KerasTensor) -> keras.KerasTensor | Non
     layout = facts.layout
     expected = batch_first(layer, axes_for_mask(layer, sequence.ndim, 2))[0]
     if contradiction := _contradiction(layer, sequence, facts, expected):
-        if not layer.tolerate:
+        if not is_excused(layer):
             raise PaddingError(contradiction)
         return UpstreamMask(True)(MaskOf(2, axes=sorted(expected))(sequence))
     source = internals.node_of(sequence)
@@ -309,10 +314,8 @@ def word_refusal(layer: Any, sequence: keras.KerasTensor, mask: Any) -> None:
         expected = batch_first(layer, axes_for_mask(layer, sequence.ndim, 2))[0]
         message = _contradiction(layer, sequence, facts, expected)
         message = message or _refusal(layer, facts.leak or _LOST, _REMEDY)
-        if layer.tolerate:
-            layer.tolerate(message)
-        else:
-            op.refusal = message
+        op.refuse = partial(refuse, layer, message)
+        note_refusal(layer)  # since the model may be saved before it runs
 
 
 def _symbolic_mask(layout: Layout) -> keras.KerasTensor:

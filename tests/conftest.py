@@ -1,4 +1,3 @@
-import functools
 import gc
 import importlib
 import os
@@ -38,17 +37,6 @@ def _fewer_collections():
     gc.set_threshold(50_000, 20, 50)
     yield
     gc.freeze()  # or the process spends many seconds on them as it ends
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _one_mlir_context():
-    """JAX sets up a context for each program that it lowers, which is slow beside a single op."""
-    with pytest.MonkeyPatch.context() as patch:
-        if keras.backend.backend() == "jax":
-            mlir = importlib.import_module("jax._src.interpreters.mlir")
-            if make := getattr(mlir, "make_ir_context", None):  # which is not public
-                patch.setattr(mlir, "make_ir_context", functools.cache(make))
-        yield
 
 
 @pytest.fixture(autouse=True)

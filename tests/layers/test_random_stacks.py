@@ -24,8 +24,8 @@ from tests.helpers import (
 
 pytestmark = no_lost_masks
 
-# Three seeds meet each format and each fill. Torch compiles nothing, and so has time for more.
-SEEDS = range(int(os.getenv("RANDOM_STACKS", 12 if keras.backend.backend() == "torch" else 3)))
+# Torch compiles nothing, and so has time for more.
+SEEDS = range(int(os.getenv("RANDOM_STACKS", 12 if keras.backend.backend() == "torch" else 6)))
 FILLS = [0.0, -1.0, np.nan]
 ROWS, REAL_STEPS, STEPS = 3, 3, 6
 

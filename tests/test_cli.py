@@ -115,6 +115,7 @@ class TestCommand:
         status, out, _ = run("inspect", "m.pb")
         assert status == 0
         assert "Digamma" in out.partition("Unsupported:")[2]
+        assert "as --inputs a:0 b:0" in out
         assert "\\x1b[2J" in out
         assert "\x1b" not in out
         assert "Convert with" not in out

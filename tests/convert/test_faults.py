@@ -29,7 +29,7 @@ def typo(request, monkeypatch):
 
 @pytest.mark.usefixtures("faults_allowed")
 def test_a_fault_keeps_its_cause(typo):
-    pattern = r"(?s)'Softmax' \(Softmax\).*a malformed graph or a fault of ours"
+    pattern = r"(?s)'Softmax' \(Softmax\).*malformed, or this is a bug"
     with pytest.raises(ksl.GraphImportError, match=pattern) as caught:
         Written(tf.nn.softmax, X).imported()
     cause = caught.value.__cause__
@@ -40,7 +40,7 @@ def test_a_fault_keeps_its_cause(typo):
 @pytest.mark.usefixtures("typo")
 def test_a_fault_fails_a_test_that_expects_a_refusal():
     with (
-        pytest.raises(pytest.fail.Exception, match="fault of ours"),
+        pytest.raises(pytest.fail.Exception, match="this is a bug"),
         pytest.raises(ksl.GraphImportError),
     ):
         Written(tf.nn.softmax, X).imported()

@@ -124,7 +124,10 @@ def with_backward(merge_mode="concat", units=2, **options):
         (lambda: with_backward(data_format="time_major"), "channels_last.*time_major"),
         (lambda: with_backward("sum", units=1)(X), r"one shape.*\(3, 3, 2\) and \(3, 3, 1\)"),
         (lambda: with_backward()(X, initial_state=[X[0]] * 3), "`initial_state` must list"),
-        (lambda: Bidirectional(layers.GRU(1))(X, sequence_length=2), "`sequence_length` needs"),
+        (
+            lambda: Bidirectional(layers.GRU(1))(X, sequence_length=2),
+            "`sequence_length` works only",
+        ),
     ],
 )
 def test_bad_input_is_named(attempt, message):

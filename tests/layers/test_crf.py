@@ -227,17 +227,17 @@ def test_a_bad_row_is_named_and_harms_no_weight(options):
     model.compile("sgd", ksl.losses.CRF(), **options)
     before = model.get_weights()
     for row, message in [
-        ([0, 3, 0], "a tag that is no class"),
-        ([0, -1, 0], "a tag that is no class"),
+        ([0, 3, 0], "a tag that is out of range"),
+        ([0, -1, 0], "a tag that is out of range"),
         ([0, 2, 0], "tags in an order"),
         ([2, 0, 0], "tags in an order"),
     ]:
         with pytest.raises(ValueError, match=f"Row 3 has {message}"):
             model.fit(X, [*TAGS[:3], row, TAGS[4]], verbose=0)
     about_each(model.get_weights(), before)
-    with pytest.raises(ValueError, match=r"Row 3 of y must have the length"):
+    with pytest.raises(ValueError, match=r"Row 3 of y must have the same length"):
         model.fit(X, [*TAGS[:3], [0], TAGS[4]], verbose=0)
-    with pytest.raises(ValueError, match="Row 1 has a tag that is no class"):
+    with pytest.raises(ValueError, match="Row 1 has a tag that is out of range"):
         model.layers[0].log_likelihood(normal(2, 1, 3), [[0], [0.5]])
 
 
@@ -261,7 +261,7 @@ def test_mistakes_are_named():
             ksl.CRF(tags=tags)
     with pytest.raises(ValueError, match=r"must have shape \(batch, time, 3\)"):
         ksl.CRF(tags=NAMES)(normal(1, 2, 4))
-    with pytest.raises(ValueError, match="needs the very output of a `CRF`"):
+    with pytest.raises(ValueError, match="needs the unchanged output of a `CRF`"):
         ksl.losses.CRF()(np.zeros((1, 2)), ops.zeros((1, 2, 3)))
     model = ksl.Sequential([keras.Input((None, 3)), ksl.CRF()])
     model.compile("sgd", "sparse_categorical_crossentropy")

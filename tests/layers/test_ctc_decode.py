@@ -96,7 +96,7 @@ def test_it_looks_back_for_a_lost_mask():
     model = keras.Model(x, ksl.CTCDecode(-1)(h + h))
     assert array(model(SCORES)).tolist() == by_tensorflow(real_rows(SCORES, REAL), 9, -1)
     ksl.check_padding(model, normal(2, 4, 3))
-    with keeping_masks(), pytest.raises(ksl.PaddingError, match="mixes it"):
+    with keeping_masks(), pytest.raises(ksl.PaddingError, match="mixes the padding"):
         keras.Model(x, ksl.CTCDecode()(layers.Conv1D(3, 3)(h)))(SCORES)
 
 
@@ -135,3 +135,9 @@ def test_a_beam_search_is_told_what_unclear_scores_are():
     assert array(ksl.CTCDecode(beam_width=4, from_logits=False)(scores)).tolist() == [[1, -1]]
     with pytest.raises(ValueError, match="`beam_width` must"):
         ksl.CTCDecode(beam_width=2, merge_repeated=False)
+
+
+@pytest.mark.one_backend
+def test_a_list_of_rows_is_sent_to_a_model():
+    with pytest.raises(ValueError, match="pass the list to its `predict`"):
+        ksl.CTCDecode()([np.ones((3, 2), "float32"), np.ones((2, 2), "float32")])

@@ -236,7 +236,10 @@ class OwnStep(keras.Sequential):
         (lambda: layers.Dense(2), "must be a Sequential or Functional model.*MaskZero"),
         (lambda: OwnStep([keras.Input((2,)), layers.Dense(2)]), "training step of its own"),
         (lambda: keras.Sequential([layers.Dense(2)]), "must be built"),
-        (lambda: masked_stack(dense := layers.Dense(2), Tied(dense)), "would train apart"),
+        (
+            lambda: masked_stack(dense := layers.Dense(2), Tied(dense)),
+            "would train them separately",
+        ),
         (
             lambda: masked_stack(layers.AdaptiveMaxPooling1D(2, name="pool")),
             "Padding would reach 'pool'",

@@ -106,12 +106,12 @@ def test_an_empty_row_and_an_output_without_time():
 BAD = {
     r"Row 3 of x must have shape \(None, 3\)": ([*X[:3], X[3][:, :2], X[4]], Y),
     r"Row 0 of y must have shape \(None, 2\)": (X, [Y[0][:, :1], *Y[1:]]),
-    r"Row 4 of y must have the length of that row of x": (X, [*Y[:4], Y[4][:5]]),
+    r"Row 4 of y must have the same length as row 4 of x": (X, [*Y[:4], Y[4][:5]]),
     r"Row 1 of x must hold numbers": ([X[0], None, *X[2:]], Y),
     r"Row 1 of x .* differ in size": ([X[0], [[1, 2, 3], [4]], *X[2:]], Y),
     r"5 in x and 4 in y": (X, Y[:4]),
     r"x has no rows": ([], []),
-    r"Row 0 of y must have the length": (X, pad(Y)),
+    r"Row 0 of y must have the same length.*For one label for each row": (X, pad(Y)),
 }
 
 
@@ -129,6 +129,41 @@ def test_bad_data_is_named_before_any_weight_changes(message):
 
 
 @pytest.mark.one_backend
+def test_an_example_that_is_not_in_a_list_is_named_and_the_remedy_works():
+    model, _ = build(
+        lambda x, static: layers.GlobalMaxPooling1D()(x) + static,
+        keras.Input((None, 3), name="series"),
+        keras.Input((3,), name="static"),
+    )
+    static = np.float32([1, 2, 3])
+    for given in [X[0], static], {"series": X[0], "static": static}:
+        with pytest.raises(ValueError, match=r"'series', but it has one axis too few.*in a list"):
+            predict(model, given)
+    about(predict(model, [[X[0]], [static]]), [X[0].max(axis=0) + static])
+
+
+@pytest.mark.parametrize("is_per_step", [True, False])
+def test_a_label_beyond_the_last_class_is_named_unless_it_is_ignored(is_per_step):
+    pooling = layers.Identity() if is_per_step else layers.GlobalMaxPooling1D()
+    model, _ = build(pooling)
+    labels = [np.full(len(x) if is_per_step else (), 1 + 2 * (i == 2)) for i, x in enumerate(X)]
+    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    with pytest.raises(ValueError, match=r"Row 2 of y .* must run from 0 to 2.*the label 3"):
+        scores(model, X, labels)
+    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(True, ignore_class=3))
+    assert np.isfinite(scores(model, X, labels))
+
+
+@pytest.mark.one_backend
+def test_names_in_place_of_labels_are_named():
+    model, _ = build(layers.GlobalMaxPooling1D())
+    model.compile(loss="sparse_categorical_crossentropy")
+    for names in list("abcab"), np.array(list("abcab")):
+        with pytest.raises(ValueError, match="Replace each name by its integer id"):
+            scores(model, X, names)
+
+
+@pytest.mark.one_backend
 def test_other_mistakes_name_their_row():
     model, _ = build(
         lambda ids, x: layers.Embedding(4, 3)(ids) + x,
@@ -137,7 +172,7 @@ def test_other_mistakes_name_their_row():
     )
     ids = draw_ids(4)
     with pytest.raises(
-        ValueError, match=r"Row 2 of x\[1\] must have the length of that row of x\[0\]"
+        ValueError, match=r"Row 2 of x\[1\] must have the same length as row 2 of x\[0\]"
     ):
         predict(model, [ids, [*X[:2], X[2][1:], *X[3:]]])
     with pytest.raises(ValueError, match=r"Row 1 of x\[0\] must hold numbers that fit int32.*1\.5"):
@@ -268,7 +303,7 @@ def test_validation_steps_takes_the_first_rows():
     model.compile(keras.optimizers.SGD(0.0), "mse")
     history = model.fit(X, Y, 2, verbose=0, validation_data=(X, Y), validation_steps=1).history
     about(history["val_loss"], [mse(alone(X[:2]), Y[:2])])
-    with pytest.raises(ValueError, match=r"Row 0 has the shapes .*'y': \[5, 4\]"):
+    with pytest.raises(ValueError, match=r"row 0 of the data has the shapes .*'y': \[5, 4\]"):
         model.fit(X, draw(4), verbose=0)
 
 

@@ -45,14 +45,14 @@ def test_a_config_runs_what_it_says(tmp_path):
     "op", ["eval", "os.system", "__class__", "custom_gradient", "vectorized_map"]
 )
 def test_a_config_can_name_only_the_table(tmp_path, op):
-    with pytest.raises((ValueError, TypeError), match="only the ops of"):
+    with pytest.raises((ValueError, TypeError), match="has an op that this"):
         keras.saving.load_model(saved_with(tmp_path, '"tanh"', json.dumps(op)))
 
 
 @pytest.mark.one_backend
 def test_blocks_and_sizes_can_name_only_the_table():
     block = {"inputs": [], "steps": [step("eval")], "outputs": ["v0"]}
-    with pytest.raises(ValueError, match="only the ops of"):
+    with pytest.raises(ValueError, match="has an op that this"):
         layer_of(step("cond", blocks=[block, block]))
     layer = layer_of(step("reshape", params={"newshape": [{"size": ["attrgetter", 1, 2]}]}))
     with pytest.raises(ValueError, match="A size must be made of"):

@@ -154,7 +154,7 @@ def test_config_round_trip():
 
 
 FAULTY = {
-    "is no class": ([1, 4, -1], [1, 1.7, -1], [np.nan, 1, -1]),
+    "is out of range": ([1, 4, -1], [1, 1.7, -1], [np.nan, 1, -1]),
     "blank among its labels": ([1, 0, 2],),
     "too few frames.*skip_impossible": ([2, 2, 1],),
 }
@@ -199,7 +199,7 @@ def test_our_model_names_the_row_of_the_data_on_every_backend(as_lists):
 def test_in_a_list_the_blank_is_no_padding():
     model = ksl.Sequential([keras.Input((None, 2)), layers.Dense(4)])
     model.compile("sgd", ksl.losses.CTC())
-    with pytest.raises(ValueError, match="Row 1 has the blank"):
+    with pytest.raises(ValueError, match="Row 1 has the index of the CTC blank"):
         model.evaluate(list(normal(2, 4, 2)), [[1], [2, 0]], verbose=0)
 
 
@@ -260,8 +260,8 @@ def test_a_wrong_shape_is_named(name, value):
     ("head", "cause"),
     [
         (lambda h: h + ksl.BlockLSTM(4)(h), "its mask is lost"),
-        (lambda h: layers.Conv1D(4, 3, padding="same")(h), "mixes it with real steps"),
-        (lambda h: layers.Softmax()(h), "mixes it with real steps"),
+        (lambda h: layers.Conv1D(4, 3, padding="same")(h), "mixes the padding"),
+        (lambda h: layers.Softmax()(h), "mixes the padding"),
     ],
 )
 @pytest.mark.one_backend

@@ -62,7 +62,7 @@ def test_f1_is_exact_over_an_epoch_and_names_a_bad_row(options):
     close(plain, by_seqeval(BIO, gold, guess))
     close(weighted, by_seqeval(BIO, gold[1::2], guess[1::2]))
     gold[41], x[41] = [5], np.ones((1, 5))
-    with pytest.raises(ValueError, match="Row 41 has a tag that is no class"):
+    with pytest.raises(ValueError, match="Row 41 has a tag that is out of range"):
         scores(model, x, gold, batch_size=20, sample_weight=weights)
 
 
@@ -110,3 +110,13 @@ def test_a_crf_has_no_blank(is_soft):
     model.compile(keras.optimizers.SGD(0.0), ksl.losses.CRF(), metrics=[ksl.metrics.ErrorRate()])
     for data in (x, gold), (pad(x), pad(gold)):
         close(model.train_on_batch(*data)[1], rate(gold, guess))
+
+
+def test_the_error_rate_must_have_the_blank_of_the_loss():
+    model, frames = echo(3), [np.eye(3, dtype="float32")[[1, 2, 1]]]
+    loss = ksl.losses.CTC(-1, from_logits=True)
+    model.compile(loss=loss, metrics=[ksl.metrics.ErrorRate()])
+    with pytest.raises(ValueError, match=r"Pass `ErrorRate\(blank_index=-1\)`"):
+        scores(model, frames, [[1, 1]])
+    model.compile(loss=loss, metrics=[ksl.metrics.ErrorRate(2)])
+    assert scores(model, frames, [[1, 1]])[1] == 0

@@ -43,3 +43,22 @@ def test_a_loss_ignores_the_padding():
     real = np.arange(5) < LENGTHS[:, None]
     targets = model.predict_on_batch([X, LENGTHS]) + np.where(real, 1, 100)[..., None]
     assert model.test_on_batch([X, LENGTHS], targets) == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(
+    ("after", "has_the_steps"),
+    [
+        (lambda x, y: tf.matmul(x, y, transpose_b=True), True),
+        (lambda x, y: tf.transpose(y, [0, 2, 1]), False),
+    ],
+    ids=["scores for each step of the input", "as many units as steps"],
+)
+def test_an_output_is_masked_only_if_its_axis_1_is_time(after, has_the_steps):
+    x, lengths = normal(2, 3, 3), np.int32([3, 1])
+    model = Written(lambda x, n: after(x, lstm("first", x, n)), x, lengths, dynamic=1).imported()
+    model.compile(loss="mse")
+    errors = np.where(np.arange(3) < lengths[:, None], 1, 2)[..., None]
+    targets = model.predict_on_batch([x, lengths]) + errors
+    loss = model.test_on_batch([x, lengths], targets)
+    assert loss == pytest.approx(1 if has_the_steps else np.mean(errors**2), abs=1e-4)

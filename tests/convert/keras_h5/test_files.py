@@ -201,7 +201,7 @@ def test_cut_and_foreign_files(stacked, tmp_path):
     path, content = stacked[0], stacked[0].read_bytes()
     for size in 6, 500, len(content) // 2, len(content) - 9:
         path.write_bytes(content[:size])
-        refused(path, "cut or damaged")
+        refused(path, "truncated or damaged")
     h5py.File(path, "w").close()
     refused(path, "holds no model")
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])

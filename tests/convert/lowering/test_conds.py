@@ -106,3 +106,14 @@ def test_call_that_takes_the_second_result_of_another():
         return tf.function(tf.tanh)(second)
 
     Written(function, normal(2, 3), v2=True).check()
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("v2", [False, True])
+def test_a_constant_condition_has_the_value_that_tensorflow_gives_it(v2):
+    """NumPy's 0.5 // 0.1 is 4."""
+
+    def function(x):
+        return tf.cond(tf.constant(0.5) // 0.1 > 4.5, lambda: x + 1, lambda: x - 1)
+
+    Written(function, normal(3, 2), v2=v2).check()

@@ -129,7 +129,7 @@ def test_what_needs_64_bits_is_refused_with_a_cut_that_works(name):
     graph = Written(*REFUSED[name], dynamic=1 if name == "beside ids" else 2)
     with pytest.raises(ksl.GraphImportError, match="64 bits") as caught:
         graph.imported()
-    advice = re.findall(r"`(inputs|outputs)=(\[.*?\])`", str(caught.value))
+    advice = re.findall(r"(inputs|outputs)=(\[.*?\])", str(caught.value))
     options = {key: ast.literal_eval(names) for key, names in advice}
     model = graph.imported(**options, batch_first=False)
     with v1.Session(graph=graph.graph) as session:

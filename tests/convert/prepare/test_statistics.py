@@ -45,7 +45,7 @@ def test_drawn_training_graph(tmp_path, seed):
     try:
         imported(design, tmp_path)
     except GraphImportError as error:
-        is_refusal = "normalisation in training mode" in str(error) or "sets a dropout" in str(
+        is_refusal = "normalisation in training mode" in str(error) or "rate of a dropout" in str(
             error
         )
         if not (is_refusal and design.may_be_refused):
@@ -157,7 +157,7 @@ def test_average_of_each_rows_own_statistics_does_not_replace_them(tmp_path, axe
         opened.run(v1.global_variables_initializer())
         opened.run(average, {x: X})
         source = save_checkpoint(opened, tmp_path)
-    with pytest.raises(GraphImportError, match="though it keeps axis 0"):
+    with pytest.raises(GraphImportError, match="a value for each row"):
         import_tf_graph(source, outputs=["y"])
 
 

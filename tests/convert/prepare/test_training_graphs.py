@@ -223,7 +223,7 @@ def test_keep_probability_that_is_also_a_factor_is_refused_with_a_value_that_wor
 
         y = tf.identity(three_times(zoneout, features()) if in_loop else zoneout(features()), "y")
         graph_def, expected = opened.graph_def, opened.run(y, {"x:0": X, keep: 1})
-    with pytest.raises(GraphImportError, match="'keep:0' sets a dropout") as caught:
+    with pytest.raises(GraphImportError, match="'keep:0' sets the rate of a dropout") as caught:
         load_graph(graph_def, outputs=["y"], constants={"keep": 0.8})
     assert_close(predict(checked(graph_def, outputs=["y"], **caught.value.options), X), expected)
 

@@ -291,7 +291,7 @@ class TestCheck:
         monkeypatch.setattr(sweep.Sweep, "run", faulty)
         model = file.imported(inputs=open_shapes(file))
         assert_same_network(model, file)
-        with pytest.raises(GraphImportError, match="at sizes that the file does not have"):
+        with pytest.raises(GraphImportError, match="sizes that the file does not take"):
             verify(model, file, inputs=open_shapes(file))
 
     def test_own_data_may_have_any_size_that_the_file_can_answer_for(self):

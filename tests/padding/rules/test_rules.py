@@ -302,14 +302,14 @@ def test_batch_normalization_trains_on_real_steps(shape, axis):
         (make(layers.UpSampling2D, 2, interpolation="bicubic"), IMAGE, "past a row's end"),
         (make(layers.Reshape, (-1, 2)), IMAGE, "interleaves steps"),
         (make(layers.Conv1D, 2, 1, activation="softmax", **FIRST), CHANNELS_FIRST, "activation"),
-        (lambda x: x[:, -3:2], SEQUENCE, "more steps of a row than of the batch"),
+        (lambda x: x[:, -3:2], SEQUENCE, "a short row may keep more steps"),
         (lambda x: x[:1, :], SEQUENCE, "picks rows"),
         (lambda x: ops.flip(x, 0), SEQUENCE, "reverses the rows"),
         (lambda x: ops.mean(x, axis=0), SEQUENCE, "combines the rows"),
-        (lambda x: ops.argmax(x), SEQUENCE, "counts positions"),
+        (lambda x: ops.argmax(x), SEQUENCE, "would count padded steps"),
         (lambda x: ops.concatenate([x, x], 0), SEQUENCE, "joins padded batches"),
         (lambda x: ops.roll(x, 1), SEQUENCE, "combines the rows"),
-        (lambda x: x + ops.swapaxes(x, 0, 1), SEQUENCE, "meets another axis"),
+        (lambda x: x + ops.swapaxes(x, 0, 1), SEQUENCE, "with a different axis"),
     ],
 )
 def test_refusals_give_the_reason(stage, shape, reason):

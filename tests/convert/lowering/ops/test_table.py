@@ -1,3 +1,6 @@
+import ast
+import re
+
 import keras
 import pytest
 import tensorflow as tf
@@ -8,7 +11,7 @@ from keras_seqlayers.convert.graph.tracing import CANONICAL_OPS, CUDNN_OPS
 from keras_seqlayers.convert.importer import supported_ops
 from keras_seqlayers.convert.lowering.ops import OPS
 from tests.convert.lowering.ops.cases import CASES, IMAGE, X
-from tests.convert.oracle import Written, assert_equal, bare, compiled, variable
+from tests.convert.oracle import Written, assert_equal, bare, compiled, normal, variable
 
 # Those that the reader makes out of idioms, and one that computes nothing.
 TESTED_IN_GRAPHS = {"Dropout", "BatchNormalization", "GreedyLabels", "NoOp"}
@@ -74,6 +77,20 @@ def refusal(graph_def, output):
     with pytest.raises(ksl.GraphImportError) as error:
         ksl.import_tf_graph(graph_def, outputs=[output.name])
     return str(error.value)
+
+
+@pytest.mark.one_backend
+def test_the_cut_after_an_unsupported_node_works_as_it_is_printed():
+    def function(x, other):
+        return tf.einsum("...i,ij->...j", tf.math.digamma(x * x + 1), tf.ones((4, 2))) + other
+
+    graph = Written(function, normal(3, 5, 4), normal(3, 5, 2))
+    source, outputs = graph.graph.as_graph_def(), [graph.outputs[0].name]
+    inputs = ast.literal_eval(re.search(r"inputs=(\[.*?\])", refusal(source, graph.outputs[0]))[1])
+    assert inputs == ["Digamma:0", "in1:0"]
+    model = ksl.import_tf_graph(source, inputs=inputs, outputs=outputs)
+    assert model.input_shape == [(None, None, 4), (None, None, 2)]
+    ksl.verify_import(model, source, inputs=inputs, outputs=outputs)
 
 
 @pytest.mark.one_backend

@@ -132,12 +132,12 @@ def warm_speed(options):
             for mode in MODES
             for shape, result in zip(shapes, results, strict=True)
         ]
-        table(f"{backend}, in milliseconds", rows)
+        table(f"Single batches on {backend}, in milliseconds", rows)
         for mode in MODES:
             ratios = [result[mode][STOCK] / result[mode][OURS] for result in results]
             figures = {"Mean": geometric_mean(ratios), "Worst": min(ratios), "Best": max(ratios)}
             summary.append({"Backend": backend, "Mode": mode, **figures})
-    table("Speed-up over stock LSTM", summary)
+    table("Speed-up of single batches over stock LSTM", summary)
 
 
 def first_epoch(options):
@@ -150,7 +150,7 @@ def first_epoch(options):
         for call in ours:
             times = {OURS: ours[call], STOCK: stock[call], "Ratio": ours[call] / stock[call]}
             rows.append({"Backend": backend, "Task": task, "Call": call, **times})
-    table("The first epoch, in milliseconds", rows)
+    table("The first epoch of a plain Keras model, on changing sizes, in milliseconds", rows)
 
 
 def crf(options):

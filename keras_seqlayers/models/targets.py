@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from keras_seqlayers import internals
 from keras_seqlayers.losses import CTC
 from keras_seqlayers.metrics import ErrorRate
 from keras_seqlayers.models.step import current_step
@@ -80,7 +81,8 @@ def note_labels(loss: keras.Loss, batch: Batch) -> None:
         return
     if isinstance(loss, CTC):
         step.blanks[id(batch.y_true)] = loss.blank_index
-    if getattr(loss, "fn", None) is not keras.losses.sparse_categorical_crossentropy:
+    is_sparse = getattr(loss, "fn", None) is keras.losses.sparse_categorical_crossentropy
+    if not (is_sparse and internals.is_dry_run()):  # labels are checked once, after the rehearsal
         return
     # A label that is ignored, that has no weight or that lies at a masked step may be any number.
     options = loss.get_config()

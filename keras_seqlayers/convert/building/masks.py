@@ -61,10 +61,11 @@ def _masked_again(output: Value, masks: dict[Value, LengthMask]) -> Value:
 
 
 def _has_moved_the_steps(output: Value, reached: list[Value], carriers: list[Value]) -> bool:
-    """Whether axis 1 only has their size. An input may bring steps of its own to that axis."""
+    """Whether axis 1 only has their size."""
+    if any(value.op == "input" for value in reached):  # which may bring steps of its own there
+        return False
     steps = Track(reached, dict.fromkeys(carriers, 1), equal_symbols(reached, []))
-    is_elsewhere = isinstance(place := steps.places.get(output), Place) and place != Place(1)
-    return is_elsewhere and not any(value.op == "input" for value in reached)
+    return isinstance(place := steps.places.get(output), Place) and place != Place(1)
 
 
 def _unmasked(x: Value) -> Value:

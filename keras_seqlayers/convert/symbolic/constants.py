@@ -16,7 +16,9 @@ MAX_EVALUATED_ELEMENTS = 4096
 
 def constant(data: Any, dtype: str = "int32") -> Value:
     """A constant of numbers, or of sizes if any of its elements is one."""
-    array = _as_array(data, dtype)
+    array = np.asarray(data)
+    if array.dtype != object or not any(isinstance(element, Size) for element in array.flat):
+        array = array.astype(dtype, copy=False)
     return Value("constant", (), array.shape, dtype, data=array)
 
 
@@ -129,9 +131,13 @@ def evaluate(value: Value) -> Value:
         # A filled float tensor is best kept as the one number that it is made from.
         spreads = value.is_float and value.op in ("broadcast_to", "tile")
         function = None if spreads else _ON_NUMBERS.get(value.op)
-    return value if function is None else constant(_computed(function, value, arrays), value.dtype)
+    if function is None:
+        return value
+    with np.errstate(all="ignore"):
+        return constant(function(*arrays, **value.params), value.dtype)
 
 
+@np.errstate(all="ignore")
 def stored_array(value: Value) -> np.ndarray | None:
     """The elements of a value of any size that is computed from weights and constants alone."""
     arrays: dict[Value, np.ndarray] = {}
@@ -139,21 +145,11 @@ def stored_array(value: Value) -> np.ndarray | None:
         if each.op in ("weight", "constant") and each.data.dtype != object:
             arrays[each] = each.data
         elif each.op in _ON_NUMBERS and not _has_size(each.params.values()):
-            arrays[each] = _computed(_ON_NUMBERS[each.op], each, [arrays[x] for x in each.args])
+            array = _ON_NUMBERS[each.op](*(arrays[arg] for arg in each.args), **each.params)
+            arrays[each] = np.asarray(array, each.dtype)
         else:
             return None
     return arrays[value]
-
-
-def _computed(function: Callable[..., Any], value: Value, arrays: list[np.ndarray]) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return _as_array(function(*arrays, **value.params), value.dtype)
-
-
-def _as_array(data: Any, dtype: str) -> np.ndarray:
-    array = np.asarray(data)
-    has_sizes = array.dtype == object and any(isinstance(element, Size) for element in array.flat)
-    return array if has_sizes else array.astype(dtype, copy=False)
 
 
 def _as_sizes(array: np.ndarray) -> np.ndarray:

@@ -48,16 +48,20 @@ def _check_length(data: Data, demand: SameLength, output_shapes: OutputShapes) -
 
 def check_labels(data: Data, step: StepContext) -> None:
     """On JAX, Keras's sparse cross-entropy is zero for a label beyond the last class."""
+    if not any(isinstance(column.rows, list) for column in data.inputs):
+        return  # the shape of a padded array does not show which rows are empty
     for index, classes in step.classes.items():
         column = data.columns[index]
         labels = np.concatenate(column.rows, None) if column.time_axes else column.rows
-        if np.any(labels >= classes):
-            row = next(i for i, own in enumerate(column.rows) if np.any(own >= classes))
-            raise ValueError(
-                f"Row {row} of {column.name} has a label that is out of range. The model gives "
-                f"scores for {classes} classes, so the labels must run from 0 to {classes - 1}. "
-                f"Received: the label {np.max(column.rows[row])}"
-            )
+        if not np.any(labels >= classes):
+            continue
+        for row in np.flatnonzero(data.input_lengths.all(axis=1)):  # an empty row is not scored
+            if np.any(column.rows[row] >= classes):
+                raise ValueError(
+                    f"Row {row} of {column.name} has a label that is out of range. The model gives "
+                    f"scores for {classes} classes, so the labels must run from 0 to "
+                    f"{classes - 1}. Received: the label {np.max(column.rows[row])}"
+                )
 
 
 def scoring_error(data: Data, step: StepContext, cause: Exception) -> ValueError:

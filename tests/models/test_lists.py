@@ -154,6 +154,15 @@ def test_a_label_beyond_the_last_class_is_named_unless_it_is_ignored(is_per_step
     assert np.isfinite(scores(model, X, labels))
 
 
+@pytest.mark.parametrize("is_list", [True, False])
+def test_the_label_of_an_empty_row_is_never_read(is_list):
+    model = ksl.Sequential([keras.Input((None, 3)), ksl.MaskZero(), layers.GlobalMaxPooling1D()])
+    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    rows, labels = [*X, X[0][:0]], np.array([0, 1, 2, 0, 1, 255])
+    got = scores(model, rows if is_list else pad(rows), labels, batch_size=2)
+    about(got, scores(model, X, labels[:-1]))
+
+
 @pytest.mark.one_backend
 def test_names_in_place_of_labels_are_named():
     model, _ = build(layers.GlobalMaxPooling1D())
